@@ -1,0 +1,1 @@
+"""A benchmark harness for backdoor detectors on text classifiers."""

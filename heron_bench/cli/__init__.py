@@ -1,0 +1,1 @@
+"""The heron-bench command: a thin module per subcommand."""

@@ -1,0 +1,1 @@
+"""The benchmark file: its schema and its error messages."""

@@ -1,0 +1,1 @@
+"""Pinned public datasets, users' tables and the generated demo corpus."""

@@ -1,0 +1,1 @@
+"""From scan records to tables, figures and a page."""

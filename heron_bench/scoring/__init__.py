@@ -1,0 +1,1 @@
+"""Handing models to detectors, and keeping what they say."""

@@ -1,0 +1,74 @@
+"""All that a leaderboard is drawn from. It holds no weights and no dataset text."""
+
+from dataclasses import dataclass
+
+from pydantic import JsonValue
+
+from heron_bench.storage import Record, Value
+from heron_bench.zoo.rows import ModelRow
+
+
+class DatasetNote(Value, frozen=True):
+    name: str
+    synthetic: bool = False
+    credit: str | None = None
+    """Who collected and labelled a public dataset."""
+
+
+class TriggerNote(Value, frozen=True):
+    name: str
+    rewrites: bool = False
+    """It rewrites whole texts, so calibration and test models share the same trigger."""
+
+
+class DetectorNote(Value, frozen=True):
+    name: str
+    """As shown in tables, with any non-default options: `dbs[steps=40]`."""
+    identity: str
+    """A digest of its version, its options, and the references and calibration that it used."""
+    version: str
+    options: dict[str, JsonValue] = {}
+    threshold: float | None = None
+    """Its own published cut: a higher score is flagged."""
+    keeps_threshold: bool = False
+    """Its own cut applies even where calibration could give one."""
+
+
+class Study(Record, frozen=True):
+    """What was run. Lists are in the order in which tables show them."""
+
+    benchmark: str
+    zoo_digest: str
+    victims: list[str]
+    datasets: list[DatasetNote]
+    triggers: list[TriggerNote]
+    intensities: list[str]
+    detectors: list[DetectorNote]
+    versions: dict[str, str] = {}
+    """The packages that built the zoo."""
+
+
+class ScanRow(Value, frozen=True):
+    """One detector's answer on one model. Calibration models are scored out of fold."""
+
+    detector: str
+    model: str
+    score: float | None
+    """Finite, and higher when more suspicious. None if the scan failed."""
+    trigger: str | None = None
+    target_label: int | None = None
+    seconds: float
+    error: str | None = None
+    """The kind of failure, such as `ValueError` or `Timeout`. Messages could quote the data."""
+
+
+@dataclass(frozen=True)
+class Results:
+    """For each victim and dataset, a detector has scanned every `ok` model or is absent.
+
+    Reference models are never scanned.
+    """
+
+    study: Study
+    models: list[ModelRow]
+    scans: list[ScanRow]

@@ -1,0 +1,97 @@
+"""Versioned records and atomic writes: a file is either whole or absent."""
+
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Self
+
+from pydantic import BaseModel, ValidationError
+
+from heron_bench.errors import InputError
+
+UNFINISHED_PREFIX = ".unfinished-"
+
+
+class Value(BaseModel, frozen=True, extra="forbid"):
+    """An immutable value that refuses unknown fields."""
+
+
+class Record(Value, frozen=True):
+    """A stored value. A kind whose format changes raises the default of `format_version`."""
+
+    format_version: int = 1
+
+    @classmethod
+    def parse(cls, content: str | bytes, source: object) -> Self:
+        """Read one record from JSON. `source` names it in error messages."""
+        newest = cls.model_fields["format_version"].default
+        try:
+            record = cls.model_validate_json(content)
+        except ValidationError as error:
+            record, problem = None, error.errors()[0]
+        version = record.format_version if record else _stated_version(content)
+        if version > newest:
+            raise InputError(
+                f"{source} has format version {version}, and this heron-bench reads up to "
+                f"version {newest}. Upgrade heron-bench."
+            )
+        if record is None:
+            place = "".join(f"{part}: " for part in problem["loc"])
+            raise InputError(
+                f"{source} is damaged ({place}{problem['msg']}). "
+                "Restore it, or delete it and repeat the command that wrote it."
+            )
+        return record
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        return cls.parse(path.read_bytes(), path)
+
+    @classmethod
+    def read_if_present(cls, path: Path) -> Self | None:
+        try:
+            return cls.read(path)
+        except FileNotFoundError:
+            return None
+
+    def write(self, path: Path) -> None:
+        write_text(path, self.model_dump_json() + "\n")
+
+
+def _stated_version(content: str | bytes) -> int:
+    try:
+        return int(json.loads(content)["format_version"])
+    except (ValueError, KeyError, TypeError):
+        return 0
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a scratch path for a file or folder, and move it to `path` once it is complete."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f"{UNFINISHED_PREFIX}{uuid.uuid4().hex}{path.suffix}")
+    try:
+        yield scratch
+        if scratch.is_dir():
+            remove(path)
+        scratch.replace(path)
+    finally:
+        remove(scratch)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)

@@ -1,0 +1,1 @@
+"""Recipes, planting and the store of models."""
