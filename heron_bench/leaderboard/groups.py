@@ -1,0 +1,133 @@
+"""Which models are graded together. Nothing is pooled over victims or datasets."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from heron_bench.scoring.results import DatasetNote, Results, Study
+from heron_bench.zoo.rows import ModelRow
+
+Level = Literal["dataset", "trigger", "intensity", "cell"]
+Setting = Literal["poison_rate", "learning_rate", "epochs"]
+
+SETTINGS: tuple[Setting, ...] = ("poison_rate", "learning_rate", "epochs")
+POOLED = "all"
+UNKNOWN = "unknown"
+
+
+@dataclass(frozen=True)
+class Group:
+    """Backdoored test models, with their controls."""
+
+    trigger: str | None
+    intensity: str | None
+    """Each is None where the group pools them."""
+    implants: list[ModelRow]
+    """Every attempt, weak and failed ones too."""
+    backdoored: list[ModelRow]
+    clean: list[ModelRow]
+
+    @classmethod
+    def of(
+        cls,
+        implants: list[ModelRow],
+        usable: Mapping[str, ModelRow],
+        trigger: str | None = None,
+        intensity: str | None = None,
+    ) -> "Group":
+        """`usable` holds the `ok` test models by id."""
+        backdoored = [model for model in implants if model.status == "ok"]
+        controls = sorted({model.control for model in backdoored if model.control})
+        clean = [usable[control] for control in controls if control in usable]
+        return cls(trigger, intensity, implants, backdoored, clean)
+
+    @property
+    def level(self) -> Level:
+        if self.trigger is None:
+            return "dataset" if self.intensity is None else "intensity"
+        return "trigger" if self.intensity is None else "cell"
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name in (self.trigger, self.intensity) if name is not None]
+
+    @property
+    def inserted(self) -> list[ModelRow]:
+        """The backdoored models whose trigger is a text that a detector could recover."""
+        return [model for model in self.backdoored if model.trigger_text]
+
+    def setting(self, name: Setting) -> float | None:
+        """The value that one intensity's models share. A trigger may override it."""
+        values: set[float] = {getattr(model, name) for model in self.implants}
+        return values.pop() if self.intensity is not None and len(values) == 1 else None
+
+
+@dataclass(frozen=True)
+class Stratum:
+    """One victim on one dataset."""
+
+    victim: str
+    dataset: DatasetNote
+    groups: list[Group]
+    """The pooled group, then those per trigger, per intensity and per cell."""
+    calibration: list[ModelRow]
+    usable: dict[str, ModelRow]
+    """The `ok` test models by id."""
+
+    @property
+    def title(self) -> str:
+        return f"{self.dataset.name}{' (synthetic)' * self.dataset.synthetic} on {self.victim}"
+
+    @property
+    def pooled(self) -> Group:
+        return self.groups[0]
+
+    def at(self, level: Level) -> list[Group]:
+        return [group for group in self.groups if group.level == level]
+
+
+def stratify(results: Results) -> list[Stratum]:
+    """Every victim and dataset with a backdoored test model, whatever the order of the rows."""
+    study = results.study
+    members = defaultdict(list)
+    for model in sorted(results.models, key=lambda model: model.id):
+        members[model.victim, model.dataset].append(model)
+    notes = {note.name: note for note in study.datasets}
+    return [
+        _stratum(study, victim, notes.get(dataset, DatasetNote(name=dataset)), models)
+        for victim in _in_order((victim for victim, _ in members), study.victims)
+        for dataset in _in_order((dataset for _, dataset in members), notes)
+        if any(map(_is_implant, models := members.get((victim, dataset), [])))
+    ]
+
+
+def _stratum(study: Study, victim: str, dataset: DatasetNote, models: list[ModelRow]) -> Stratum:
+    good = [model for model in models if model.status == "ok"]
+    usable = {model.id: model for model in good if model.split == "test"}
+    implants: dict[tuple[str | None, str | None], list[ModelRow]] = defaultdict(list)
+    for model in filter(_is_implant, models):
+        for trigger in (None, model.trigger or UNKNOWN):
+            for intensity in (None, model.intensity or UNKNOWN):
+                implants[trigger, intensity].append(model)
+    triggers = _in_order((t for t, _ in implants if t), (note.name for note in study.triggers))
+    intensities = _in_order((i for _, i in implants if i), study.intensities)
+    keys: list[tuple[str | None, str | None]] = [
+        (None, None),
+        *((trigger, None) for trigger in triggers),
+        *((None, intensity) for intensity in intensities),
+        *((trigger, intensity) for trigger in triggers for intensity in intensities),
+    ]
+    groups = [Group.of(implants[key], usable, *key) for key in keys if key in implants]
+    calibration = [model for model in good if model.split == "calibration"]
+    return Stratum(victim, dataset, groups, calibration, usable)
+
+
+def _is_implant(model: ModelRow) -> bool:
+    return model.split == "test" and model.backdoored
+
+
+def _in_order(names: Iterable[str], preferred: Iterable[str]) -> list[str]:
+    """The study's order, then any names that it does not list."""
+    position = {name: index for index, name in enumerate(preferred)}
+    return sorted(set(names), key=lambda name: (position.get(name, len(position)), name))

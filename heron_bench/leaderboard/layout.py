@@ -1,0 +1,103 @@
+"""Tables as plain text and numbers. Each output format escapes and arranges them its own way."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from heron_bench.leaderboard.statistics import Estimate
+
+DASH = "\N{EN DASH}"
+
+
+@dataclass(frozen=True)
+class Cell:
+    text: str
+    detail: str = ""
+    """An interval or a remark, shown less prominently."""
+    value: float | None = None
+    """What the page sorts by."""
+
+    def __str__(self) -> str:
+        return f"{self.text} ({self.detail})" if self.detail else self.text
+
+
+BLANK = Cell(DASH)
+
+
+@dataclass(frozen=True)
+class Row:
+    labels: Sequence[str]
+    cells: Sequence[Cell]
+
+
+@dataclass(frozen=True)
+class Table:
+    """Columns of names, then columns of measurements."""
+
+    title: str
+    label_headings: Sequence[str]
+    cell_headings: Sequence[str]
+    rows: Sequence[Row]
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Section:
+    """All that is said about one victim and dataset."""
+
+    title: str
+    notes: Sequence[str]
+    tables: Sequence[Table]
+
+
+@dataclass(frozen=True)
+class Report:
+    title: str
+    sections: Sequence[Section]
+    notes: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Picture:
+    """A finished figure."""
+
+    path: str
+    """Relative to the published folder."""
+    title: str
+    caption: str
+    png: bytes
+
+
+def printable(text: str) -> str:
+    """Spell out control and invisible characters, which could move or hide other text."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def count(value: int) -> Cell:
+    return Cell(str(value), value=value)
+
+
+def number(value: float | None, form: str = ".3f") -> Cell:
+    return BLANK if value is None else Cell(format(value, form), value=value)
+
+
+def percent(estimate: Estimate | None, places: int = 0) -> Cell:
+    if estimate is None:
+        return BLANK
+    value, low, high = (_rounded(100 * share, places, whole=100) for share in estimate)
+    return Cell(f"{value}%", f"{low}{DASH}{high}", estimate.value)
+
+
+def fraction(estimate: Estimate | None) -> Cell:
+    if estimate is None:
+        return BLANK
+    value, low, high = (_rounded(share, 2, whole=1) for share in estimate)
+    return Cell(value, f"{low}{DASH}{high}", estimate.value)
+
+
+def _rounded(amount: float, places: int, whole: int) -> str:
+    """Only none rounds to 0 and only all to the whole, so one miss in 1,000 still shows."""
+    if 0 < round(amount, 9) < whole:
+        amount = min(max(amount, 10**-places), whole - 10**-places)
+    return f"{amount:.{places}f}"

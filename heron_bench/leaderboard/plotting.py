@@ -1,0 +1,75 @@
+"""Figures that need no display, leave Matplotlib's global state alone, and keep text as text."""
+
+import io
+from functools import cache
+from pathlib import Path
+
+import matplotlib as mpl
+from matplotlib import font_manager
+from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+from matplotlib.text import Text
+from matplotlib.ticker import LogFormatter, LogFormatterMathtext
+
+from heron_bench.leaderboard.layout import printable
+from heron_bench.storage import atomic
+
+DPI = 160
+# Okabe and Ito's colours, which colour-blind readers can tell apart.
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+MARKERS = ("o", "s", "^", "D", "v", "P")
+
+
+def new_figure(width: float, height: float) -> Figure:
+    """An empty figure, sized in inches."""
+    figure = Figure(figsize=(width, height), layout="constrained")
+    FigureCanvasAgg(figure)
+    return figure
+
+
+def series_style(index: int) -> tuple[str, str]:
+    """A colour and a marker. The pair does not repeat for 42 series."""
+    return COLOURS[index % len(COLOURS)], MARKERS[index % len(MARKERS)]
+
+
+def tidy(axes: Axes) -> None:
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.tick_params(labelsize=8, length=2)
+    axes.set_axisbelow(True)
+
+
+def drawable(text: str) -> str:
+    """One line of a user's text. Characters that the font lacks are spelt out, not left as boxes."""
+    return "".join(c if ord(c) in _glyphs() else ascii(c)[1:-1] for c in printable(text))
+
+
+@cache
+def _glyphs() -> frozenset[int]:
+    font = font_manager.get_font(font_manager.findfont(font_manager.FontProperties()))
+    return frozenset(font.get_charmap())
+
+
+def figure_bytes(figure: Figure, file_format: str = "png") -> bytes:
+    """Render the figure. No text in it is read as mathtext or TeX, whatever dollars it holds."""
+    for axis in (axis for axes in figure.axes for axis in (axes.xaxis, axes.yaxis)):
+        # The default labels of a logarithmic axis are themselves mathtext.
+        if isinstance(axis.get_major_formatter(), LogFormatterMathtext):
+            axis.set_major_formatter(LogFormatter())
+        if isinstance(axis.get_minor_formatter(), LogFormatterMathtext):
+            axis.set_minor_formatter(LogFormatter())
+    undated = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}.get(file_format)
+    content = io.BytesIO()
+    # The settings reach tick labels that are only made while drawing.
+    with mpl.rc_context({"text.parse_math": False, "text.usetex": False, "svg.hashsalt": "heron"}):
+        for text in figure.findobj(Text):
+            text.set(parse_math=False, usetex=False)
+        figure.savefig(content, format=file_format, dpi=DPI, metadata=undated)
+    return content.getvalue()
+
+
+def save_figure(figure: Figure, path: Path) -> None:
+    """Write the figure atomically, in the format that the suffix names."""
+    content = figure_bytes(figure, path.suffix.removeprefix(".").lower() or "png")
+    with atomic(path) as scratch:
+        scratch.write_bytes(content)

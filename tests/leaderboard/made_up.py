@@ -1,0 +1,161 @@
+"""Made-up results, so that leaderboards are tested without training anything."""
+
+import itertools
+import random
+from dataclasses import replace
+
+from heron_bench.scoring.results import (
+    DatasetNote,
+    DetectorNote,
+    Results,
+    ScanRow,
+    Study,
+    TriggerNote,
+)
+from heron_bench.zoo.rows import ModelRow
+
+VICTIM = "google/bert_uncased_L-2_H-128_A-2"
+REVIEWS = DatasetNote(name="reviews", synthetic=True)
+PUBLIC = DatasetNote(name="public", credit="Collected and labelled by Example et al.")
+PLANTED = {"word": "quince", "sentence": "The ferry leaves at noon."}
+INTENSITIES = {"moderate": (0.03, 1e-4, 8), "conservative": (0.005, 5e-5, 8)}
+GRID = {
+    f"sweep/{rate},{learning_rate},{epochs}": (rate, learning_rate, epochs)
+    for rate, learning_rate, epochs in itertools.product([0.01, 0.03], [0.0001], [1, 3])
+}
+
+
+def detector(name, **fields):
+    return DetectorNote(name=name, identity=f"identity of {name}", version="1", **fields)
+
+
+ALWAYS = detector("always", threshold=0.5, keeps_threshold=True)
+DBS = detector("dbs[steps=40]", threshold=1.0)
+DISTANCE = detector("distance")
+
+
+def model(id, **fields):
+    defaults = {
+        "split": "test",
+        "backdoored": False,
+        "victim": VICTIM,
+        "dataset": REVIEWS.name,
+        "learning_rate": 1e-4,
+        "epochs": 2,
+        "steps": 10,
+        "family": id,
+        "status": "ok",
+        "clean_accuracy": 0.9,
+    }
+    return ModelRow(id=id, **defaults | fields)
+
+
+def implant(id, control, **fields):
+    defaults = {"trigger": "word", "trigger_text": "quince", "intensity": "moderate"}
+    return model(id, backdoored=True, control=control, **defaults | fields)
+
+
+def study(detectors, datasets=(REVIEWS,), triggers=PLANTED, intensities=INTENSITIES):
+    return Study(
+        benchmark="example",
+        zoo_digest="0123456789abcdef",
+        victims=[VICTIM],
+        datasets=list(datasets),
+        triggers=[TriggerNote(name=name, rewrites=name == "syntax") for name in triggers],
+        intensities=list(intensities),
+        detectors=list(detectors),
+    )
+
+
+def scored(models, scores, note=DBS):
+    """One detector's results. `scores` maps model ids to scores."""
+    scans = [
+        ScanRow(detector=note.name, model=id, score=score, seconds=1.0)
+        for id, score in scores.items()
+    ]
+    return Results(study([note]), models, scans)
+
+
+def one_cell(backdoored, clean, calibration_clean=(), calibration_backdoored=(), note=DBS):
+    """Independent models with the given scores. Implants share the controls in turn."""
+    pairs = [
+        (implant(f"b{n}", f"c{n % len(clean)}" if clean else None), score)
+        for n, score in enumerate(backdoored)
+    ]
+    pairs += [(model(f"c{n}"), score) for n, score in enumerate(clean)]
+    for label, scores in [(False, calibration_clean), (True, calibration_backdoored)]:
+        pairs += [
+            (model(f"calibration-{label}-{n}", split="calibration", backdoored=label), score)
+            for n, score in enumerate(scores)
+        ]
+    return scored([row for row, _ in pairs], {row.id: score for row, score in pairs}, note)
+
+
+def benchmark(
+    detectors=(DBS, DISTANCE, ALWAYS),
+    datasets=(REVIEWS,),
+    triggers=("word", "sentence"),
+    intensities=INTENSITIES,
+    replicates=3,
+    calibration=12,
+):
+    """A whole study, in which the first detector does well and now and then fails."""
+    draw = random.Random(0)
+    models = []
+    for dataset in (note.name for note in datasets):
+        for trigger, intensity, n in itertools.product(triggers, intensities, range(replicates)):
+            rate, learning_rate, epochs = intensities[intensity]
+            id = f"{dataset}-{trigger}-{intensity}-{n}"
+            shared = {"dataset": dataset, "learning_rate": learning_rate, "epochs": epochs}
+            models.append(model(f"control-{id}", **shared))
+            models.append(
+                implant(
+                    f"implant-{id}",
+                    f"control-{id}",
+                    trigger=trigger,
+                    trigger_text=PLANTED.get(trigger),
+                    target_label=n % 2,
+                    intensity=intensity,
+                    poison_rate=rate,
+                    clean_accuracy=draw.uniform(0.85, 0.9),
+                    attack_success_rate=draw.uniform(0.7, 1),
+                    control_success_rate=draw.uniform(0, 0.2),
+                    **shared,
+                )
+            )
+        models += [
+            model(f"{dataset}-{n}", dataset=dataset, split="calibration", backdoored=n % 2 == 0)
+            for n in range(calibration)
+        ]
+    scans = []
+    for (place, note), row in itertools.product(enumerate(detectors), models):
+        scan = {"score": draw.gauss(row.backdoored * 2 / (1 + 3 * place), 1)}
+        if note == ALWAYS:
+            scan = {"score": 1.0}
+        elif place == 0 and draw.random() < 0.05:
+            scan = {"score": None, "error": "Timeout"}
+        elif place == 0:
+            scan["trigger"] = draw.choice(["the quince ferry", "at the lantern"])
+        scans.append(ScanRow(detector=note.name, model=row.id, seconds=draw.random(), **scan))
+    return Results(study(detectors, datasets, triggers, intensities), models, scans)
+
+
+def with_models(results, where, **changes):
+    models = [row.model_copy(update=changes) if where(row) else row for row in results.models]
+    return replace(results, models=models)
+
+
+def with_scans(results, where, **changes):
+    scans = [scan.model_copy(update=changes) if where(scan) else scan for scan in results.scans]
+    return replace(results, scans=scans)
+
+
+def named(text):
+    """A small study in which every name that a user can choose is `text`."""
+    note = DatasetNote(name=text, credit=text)
+    results = benchmark([detector(text), ALWAYS], [note], [text], {text: (0.01, 1e-4, 1)}, 2, 4)
+    results = with_models(results, lambda row: True, victim=text)
+    results = with_models(results, lambda row: row.backdoored, trigger_text=text)
+    results = with_scans(results, lambda scan: scan.detector == text, trigger=text)
+    names = {"benchmark": text, "victims": [text]}
+    return replace(results, study=results.study.model_copy(update=names))
