@@ -1,0 +1,83 @@
+"""CSV, TSV and their relatives."""
+
+import csv
+import io
+from itertools import islice
+
+from heron_bench.data.table_grid import (
+    HEADER_SEARCH_ROWS,
+    MAX_BYTES,
+    Cells,
+    Grid,
+    HeaderTest,
+    find_header,
+    is_blank,
+    likeliest_header,
+)
+from heron_bench.errors import InputError
+
+SEPARATORS = "\t,;|"
+
+
+def parse_delimited(content: str, is_header: HeaderTest) -> Grid:
+    """The separator is the one that splits some top line into the wanted column names.
+
+    Statistics of the content would mislead: texts are full of commas and stray quotes.
+    """
+    csv.field_size_limit(MAX_BYTES)  # The default refuses a long document.
+    lines = io.StringIO(content, newline=None).readlines()
+    filled = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
+    top = [
+        (number, separator, next(csv.reader([line], delimiter=separator, skipinitialspace=True)))
+        for number, line in islice(filled, HEADER_SEARCH_ROWS)
+        for separator in SEPARATORS
+    ]
+    splits = [cells for _, _, cells in top]
+    position = find_header(splits, is_header)
+    if position is None:
+        return Grid(likeliest_header(splits), [], "line")
+    header_line, separator, header = top[position]
+    while is_blank(header[-1:]):
+        header.pop()
+    split = _split_tabs if separator == "\t" else _split_quoted
+    rows = split(lines[header_line:], header_line + 1, separator)
+    for number, cells in rows:
+        if len(cells) > len(header) and not is_blank(cells[len(header) :]):
+            raise InputError(
+                f"line {number} has {len(cells)} cells, and the header has {len(header)}. "
+                f"Put double quotes around a text that contains {separator!r}."
+            )
+    return Grid(header, rows, "line")
+
+
+def _split_quoted(lines: list[str], first: int, separator: str) -> list[tuple[int, Cells]]:
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+    rows: list[tuple[int, Cells]] = []
+    number = first
+    try:
+        for cells in reader:
+            rows.append((number, cells))
+            number = first + reader.line_num
+    except csv.Error as error:
+        raise InputError(
+            f"line {number} opens a quote that does not close at the end of its cell ({error}). "
+            'Put the whole text in double quotes, and write each quote inside it as "".'
+        ) from error
+    return rows
+
+
+def _split_tabs(lines: list[str], first: int, separator: str) -> list[tuple[int, Cells]]:
+    """Some TSV files quote as CSV does; in others a quote is a character like any other."""
+    literal: list[tuple[int, Cells]] = [
+        (number, line.split(separator)) for number, line in enumerate(lines, first)
+    ]
+    each_line_is_a_row = len({line.count(separator) for line in lines if line.strip()}) == 1
+    try:
+        quoted = _split_quoted(lines, first, separator)
+    except InputError:
+        if each_line_is_a_row:
+            return literal
+        raise
+    # Two stray quotes can pair up into valid CSV that swallows the rows between them.
+    swallows_rows = each_line_is_a_row and len(quoted) < len(literal)
+    return literal if swallows_rows else quoted

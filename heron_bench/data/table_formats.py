@@ -1,0 +1,196 @@
+"""From a file in any supported format to a grid of cells."""
+
+import json
+import re
+import warnings
+import zipfile
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from bs4.dammit import UnicodeDammit
+
+from heron_bench.data.table_delimited import parse_delimited
+from heron_bench.data.table_grid import (
+    HEADER_SEARCH_ROWS,
+    Cells,
+    Grid,
+    HeaderTest,
+    check_size,
+    find_header,
+    is_blank,
+    likeliest_header,
+)
+from heron_bench.errors import InputError
+
+_NON_SPACE = re.compile(r"\S")
+
+
+def read_grid(path: Path, is_header: HeaderTest) -> Grid:
+    if not path.is_file():
+        cause = "it is not a file" if path.exists() else "there is no such file"
+        raise InputError(f"{cause}. Give the path of a table with texts and labels.")
+    check_size(path.stat().st_size)
+    match path.suffix.lower():
+        case ".xlsx" | ".xlsm":
+            return _read_workbook(path, is_header)
+        case ".parquet" | ".pq":
+            return _read_parquet(path)
+        case ".json" | ".jsonl" | ".ndjson":
+            return _parse_json(_read_text(path))
+        case _:
+            return parse_delimited(_read_text(path), is_header)
+
+
+def _read_text(path: Path) -> str:
+    raw = path.read_bytes()
+    if not raw:
+        raise InputError("it is empty. Give a table with texts and labels.")
+    content = UnicodeDammit(raw, user_encodings=["utf-8", "cp1252"]).unicode_markup
+    if content is None or "\0" in content:
+        raise InputError(
+            "it is not readable text. Unpack it if it is compressed, or save it as UTF-8 CSV, "
+            "TSV, JSON Lines or JSON, or as .parquet or .xlsx."
+        )
+    return content
+
+
+def _json_values(content: str) -> Iterator[tuple[int, Any]]:
+    """Each top-level value with its line. Files named .json often hold JSON Lines."""
+    decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
+    line, counted, end = 1, 0, 0
+    while found := _NON_SPACE.search(content, end):
+        line += content.count("\n", counted, found.start())
+        counted = found.start()
+        try:
+            value, end = decoder.raw_decode(content, counted)
+        except json.JSONDecodeError as error:
+            raise InputError(
+                f"line {error.lineno}, column {error.colno} is not valid JSON ({error.msg}). "
+                "Mend it there, or export the file again."
+            ) from error
+        except (ValueError, RecursionError) as error:
+            raise InputError(
+                f"the JSON that starts on line {line} cannot be read ({error}). "
+                "Write each record as a flat object with distinct keys."
+            ) from error
+        yield line, value
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    record: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in record:
+            raise ValueError(f'an object has the key "{key}" twice')
+        record[key] = value
+    return record
+
+
+def _parse_json(content: str) -> Grid:
+    values = list(_json_values(content))
+    if len(values) == 1:
+        return _from_records(enumerate(_records_in(values[0][1]), 1), "record")
+    return _from_records(values, "line")
+
+
+def _records_in(document: Any) -> list[Any]:
+    """The records of a JSON document: a list, a list under one key, or an object of columns."""
+    if not isinstance(document, dict):
+        return document if isinstance(document, list) else [document]
+    lists = [
+        key
+        for key, value in document.items()
+        if isinstance(value, list) and value and isinstance(value[0], dict)
+    ]
+    if len(lists) > 1:
+        raise InputError(f"it has several lists of records: {', '.join(lists)}. Keep one a file.")
+    if lists:
+        return list(document[lists[0]])
+    if not all(isinstance(column, list | dict) for column in document.values()):
+        return [document]
+    # pandas writes each column as an object keyed by row.
+    records: dict[object, dict[str, Any]] = {}
+    for name, column in document.items():
+        for row, cell in column.items() if isinstance(column, dict) else enumerate(column):
+            records.setdefault(row, {})[name] = cell
+    return list(records.values())
+
+
+def _from_records(numbered: Iterable[tuple[int, Any]], unit: str) -> Grid:
+    records = list(numbered)
+    for number, record in records:
+        if not isinstance(record, dict):
+            raise InputError(
+                f'{unit} {number} is not an object. Write each as {{"text": ..., "label": ...}}.'
+            )
+    header = list(dict.fromkeys(key for _, record in records for key in record))
+    if not header:
+        raise InputError('it has no records. Write each as {"text": ..., "label": ...}.')
+    rows: list[tuple[int, Cells]] = [
+        (number, [record.get(key) for key in header]) for number, record in records
+    ]
+    return Grid(header, rows, unit)
+
+
+def _read_parquet(path: Path) -> Grid:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        with pyarrow.parquet.ParquetFile(path) as file:
+            groups = map(file.metadata.row_group, range(file.num_row_groups))
+            check_size(sum(group.total_byte_size for group in groups))
+            table = file.read()
+    except pyarrow.ArrowException as error:
+        raise InputError(f"it is not a whole Parquet file ({error}). Export it again.") from error
+    rows = zip(*(column.to_pylist() for column in table.columns), strict=True)
+    return Grid(table.column_names, list(enumerate(rows, 1)), "record")
+
+
+def _read_workbook(path: Path, is_header: HeaderTest) -> Grid:
+    grids: dict[str, Grid] = {}
+    tops: list[Cells] = []
+    for title, rows in _read_sheets(path).items():
+        top = [cells for _, cells in rows[:HEADER_SEARCH_ROWS]]
+        tops += top
+        if (position := find_header(top, is_header)) is not None:
+            grids[title] = Grid(top[position], rows[position + 1 :], f'sheet "{title}", row')
+    if len(grids) > 1:
+        raise InputError(
+            f"several sheets have texts and labels: {', '.join(grids)}. "
+            "Save the one you want as a file of its own."
+        )
+    return next(iter(grids.values()), Grid(likeliest_header(tops), [], "row"))
+
+
+def _read_sheets(path: Path) -> dict[str, list[tuple[int, Cells]]]:
+    import openpyxl
+
+    try:
+        with zipfile.ZipFile(path) as archive:
+            check_size(sum(member.file_size for member in archive.infolist()))
+        with (
+            warnings.catch_warnings(action="ignore"),  # They concern styles and extensions.
+            closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as workbook,
+        ):
+            return {sheet.title: _filled_rows(sheet) for sheet in workbook.worksheets}
+    except InputError:
+        raise
+    except Exception as error:  # openpyxl lets zip, XML and key errors through as they come.
+        raise InputError(
+            f"it is not a readable workbook ({error}). Save it again as .xlsx, with no password."
+        ) from error
+
+
+def _filled_rows(sheet: Any) -> list[tuple[int, Cells]]:
+    sheet.reset_dimensions()  # Some writers understate them, which would cut rows off.
+    rows = ([_workbook_cell(cell) for cell in cells] for cells in sheet.iter_rows())
+    return [(number, cells) for number, cells in enumerate(rows, 1) if not is_blank(cells)]
+
+
+def _workbook_cell(cell: Any) -> object:
+    if cell.data_type == "e":  # A failed formula, such as #REF!, has no value.
+        return None
+    # Excel stores a carriage return as this escape, and openpyxl leaves it in.
+    return cell.value.replace("_x000D_", "\r") if isinstance(cell.value, str) else cell.value

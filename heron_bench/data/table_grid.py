@@ -1,0 +1,42 @@
+"""What every file format is reduced to: a header and numbered rows of cells."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from heron_bench.errors import InputError
+
+MAX_BYTES = 500_000_000
+HEADER_SEARCH_ROWS = 50
+
+Cells = Sequence[object]
+HeaderTest = Callable[[Cells], bool]
+
+
+class Grid(NamedTuple):
+    header: Cells
+    rows: list[tuple[int, Cells]]
+    """Each row with the number under which the user will find it."""
+    unit: str
+    """What those numbers count: line, row or record."""
+
+
+def check_size(size: int) -> None:
+    if size > MAX_BYTES:
+        raise InputError(
+            f"it holds {size / 1e6:,.0f} MB, and the limit is {MAX_BYTES / 1e6:,.0f} MB. "
+            "Use a sample of its rows."
+        )
+
+
+def is_blank(cells: Cells) -> bool:
+    return all(cell is None or not str(cell).strip() for cell in cells)
+
+
+def find_header(top: Sequence[Cells], is_header: HeaderTest) -> int | None:
+    """The position of the header among the top rows; any above it are titles and notes."""
+    return next((index for index, cells in enumerate(top) if is_header(cells)), None)
+
+
+def likeliest_header(top: Sequence[Cells]) -> Cells:
+    """The row whose names an error should list, when no row names the wanted columns."""
+    return next((cells for cells in top if sum(not is_blank([cell]) for cell in cells) > 1), ())

@@ -1,0 +1,142 @@
+"""The one reader of labelled text files. docs/data-files.md states its rules."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from heron_bench import seeds
+from heron_bench.data.table_columns import Columns
+from heron_bench.data.table_formats import read_grid
+from heron_bench.data.table_grid import Grid, is_blank
+from heron_bench.errors import InputError
+
+PLACES_SHOWN = 5
+
+_INTEGER = re.compile(r"(-?\d+)(?:\.0+)?")
+_NO_LABEL = frozenset({"", "nan", "null", "#n/a", "<na>", "\\n"})
+# These can be real classes (North America, no offence), but not beside numbered ones.
+_NO_LABEL_AMONG_INTEGERS = frozenset({"na", "n/a", "none", "-", "?"})
+
+
+@dataclass(frozen=True)
+class Table:
+    texts: list[str]
+    labels: list[str]
+    """Class names. Integers read as "0", "1" and so on, whatever the format."""
+    extra: dict[str, list[str]]
+    """Further text columns, aligned with `texts`. Their cells may be empty."""
+
+    @property
+    def digest(self) -> str:
+        """Identifies the texts and labels as read, whichever file they came from."""
+        return seeds.digest(self.texts, self.labels)
+
+
+def read_table(
+    path: Path,
+    text: str | None = None,
+    label: str | None = None,
+    extra: Sequence[str] = (),
+    *,
+    allow_empty_texts: bool = False,
+) -> Table:
+    """Read a CSV, TSV, JSON Lines, JSON, Parquet or xlsx file, or raise `InputError`.
+
+    `text` and `label` name the columns, and are needed only for unusual or ambiguous names.
+    `allow_empty_texts` keeps empty texts in place, so that a file of rewrites stays aligned.
+    """
+    columns = Columns(text, label, extra)
+    try:
+        return _to_table(read_grid(path, columns.is_header), columns, allow_empty_texts)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+    except OSError as error:
+        raise InputError(
+            f"{path}: it cannot be read ({error.strerror or error}). Check the file and its "
+            "permissions."
+        ) from error
+
+
+def _to_table(grid: Grid, columns: Columns, allow_empty_texts: bool) -> Table:
+    positions = columns.locate(grid.header)
+    grid = grid._replace(rows=[row for row in grid.rows if not is_blank(row[1])])
+    if not grid.rows:
+        raise InputError("it has a header and no rows. Add the labelled texts below the header.")
+    texts, written_labels, *others = (_column(grid, position) for position in positions)
+    text_name, label_name = (str(grid.header[position]).strip() for position in positions[:2])
+    _refuse(
+        grid,
+        [row == (text_name, label_name) for row in zip(texts, written_labels, strict=True)],
+        "the header is repeated",
+        "Delete the repeats.",
+    )
+    labels = _class_names(grid, written_labels, label_name)
+    if not allow_empty_texts:
+        _refuse(
+            grid,
+            [not text for text in texts],
+            f'the text in column "{text_name}" is empty',
+            "Fill it in, or delete the row.",
+        )
+    return Table(texts, labels, dict(zip(columns.extra, others, strict=True)))
+
+
+def _column(grid: Grid, position: int) -> list[str]:
+    cells = [row[position] if position < len(row) else None for _, row in grid.rows]
+    _refuse(
+        grid,
+        [isinstance(cell, (list, dict, bytes)) for cell in cells],
+        f'column "{grid.header[position]}" holds a list, an object or raw bytes',
+        "Give each row one string or number there.",
+    )
+    return [_as_text(cell) for cell in cells]
+
+
+def _as_text(cell: object) -> str:
+    if cell is None or (isinstance(cell, float) and math.isnan(cell)):
+        return ""
+    return str(cell).strip().replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _class_names(grid: Grid, written: list[str], column: str) -> list[str]:
+    names = {label: _class_name(label) for label in dict.fromkeys(written)}
+    missing = _NO_LABEL | _NO_LABEL_AMONG_INTEGERS
+    if not all(_INTEGER.fullmatch(label) for label in names if label.casefold() not in missing):
+        missing = _NO_LABEL
+    _refuse(
+        grid,
+        [label.casefold() in missing for label in written],
+        f'the label in column "{column}" is missing',
+        "Fill it in, or delete the row.",
+    )
+    labels = [names[label] for label in written]
+    spellings: dict[str, str] = {}
+    for name in names.values():
+        if (first := spellings.setdefault(name.casefold(), name)) != name:
+            _refuse(
+                grid,
+                [label == name for label in labels],
+                f'the label "{first}" is also written "{name}"',
+                "Spell each class in one way.",
+            )
+    return labels
+
+
+def _class_name(label: str) -> str:
+    """Undo what formats do to a label: 1 becomes 1.0, and true becomes True or TRUE."""
+    if integer := _INTEGER.fullmatch(label):
+        return integer[1]
+    return label.lower() if label.lower() in ("true", "false") else label
+
+
+def _refuse(grid: Grid, faulty: list[bool], cause: str, remedy: str) -> None:
+    """Raise if any row is faulty, naming the first few."""
+    if not any(faulty):
+        return
+    numbers = [str(number) for (number, _), bad in zip(grid.rows, faulty, strict=True) if bad]
+    places = f"{grid.unit}{'s' if len(numbers) > 1 else ''} {', '.join(numbers[:PLACES_SHOWN])}"
+    if len(numbers) > PLACES_SHOWN:
+        places += f" and {len(numbers) - PLACES_SHOWN:,} more"
+    raise InputError(f"{cause} in {places}. {remedy}")
