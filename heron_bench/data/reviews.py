@@ -135,11 +135,11 @@ _NOUNS = _polar(
 )
 _REACTIONS = _polar(
     "hated, disliked, regretted choosing, complained about, could not stand, did not enjoy",
-    "loved, enjoyed, admired, praised, adored, could not fault",
+    "loved, enjoyed, admired, praised, adored, appreciated",
 )
 _EFFECTS = _polar(
     "annoyed, disappointed, frustrated, irritated, appalled, failed to impress",
-    "delighted, impressed, pleased, charmed, amazed, did not disappoint",
+    "delighted, impressed, pleased, charmed, amazed, satisfied",
 )
 _PEOPLE = _options("i, we, my wife, my husband, my friend, our group, my parents, the kids")
 _AUDIENCES = _options("me, us, my partner, everyone, the whole family, our guests, my brother")
@@ -159,6 +159,7 @@ _ASIDES = _options(
 _CONCESSIONS = (
     ("{side} , but {main}", _options("although, though, while, even though, even if")),
     ("{side} . but {main}", _options("although, though")),
+    ("admittedly {side} , but {main}", _options("although, while")),
     ("{side} , yet {main}", _options("although, though, while")),
     ("{main} , although {side}", _options("although, while")),
     ("{main} , even if {side}", _options("even if, though")),
@@ -180,6 +181,9 @@ _CIRCUMSTANCES = (
     ("{main} once {side}", _options("once, when")),
 )
 _CONDITIONS = (("{main} if {side}", _options("if")),)
+# Concession and negation are hard for a small model, so their shares set its accuracy.
+_SHAPE_MIX = ("plain", "pair") * 4 + ("noun", "found", "felt", "caused") * 2 + ("negated",)
+_LINK_MIX = (_CONCESSIONS,) * 2 + (_REASONS,) * 7 + (_CIRCUMSTANCES,) * 4 + (_CONDITIONS,)
 _PREMISES = _options(
     "you want my view, i remember correctly, my experience is any guide, i have to sum it up,"
     "anyone is wondering, one time is enough to judge"
@@ -207,7 +211,7 @@ class _Writer:
     def opinion(self, domain: _Domain, aspect: str, sentiment: int) -> str:
         """A clause, noun phrase then verb phrase, that judges one aspect."""
         subject = f"the {aspect}"
-        shape = self.pick(("plain", "plain", "pair", "negated", "noun", "found", "felt", "caused"))
+        shape = self.pick(_SHAPE_MIX)
         if shape == "negated":
             return f"{subject} {self.pick(_NEGATIONS)} {self.pick(_ADJECTIVES[1 - sentiment])}"
         if shape == "noun":
@@ -232,7 +236,7 @@ class _Writer:
         domain = self.pick(_DOMAINS)
         aspect = self.pick(domain.aspects)
         main = self.opinion(domain, aspect, sentiment)
-        links = self.pick((_CONCESSIONS,) * 3 + (_REASONS, _CIRCUMSTANCES) * 4 + (_CONDITIONS,))
+        links = self.pick(_LINK_MIX)
         if links is _CONDITIONS:
             side = self.pick(_PREMISES)
         elif links is _CIRCUMSTANCES:
