@@ -79,5 +79,11 @@ def _split_tabs(lines: list[str], first: int, separator: str) -> list[tuple[int,
             return literal
         raise
     # Two stray quotes can pair up into valid CSV that swallows the rows between them.
-    swallows_rows = each_line_is_a_row and len(quoted) < len(literal)
-    return literal if swallows_rows else quoted
+    if each_line_is_a_row and len(quoted) < len(literal):
+        swallowed = {number for number, _ in literal} - {number for number, _ in quoted}
+        raise InputError(
+            f"line {min(swallowed) - 1} opens a quote that closes on a later line, so these "
+            "lines could be one text or several rows. Remove the quote if it is a stray one, "
+            "or save the table as CSV or JSON Lines."
+        )
+    return quoted

@@ -10,14 +10,11 @@ from heron_bench import seeds
 from heron_bench.data.table_columns import Columns
 from heron_bench.data.table_formats import read_grid
 from heron_bench.data.table_grid import Grid, is_blank
+from heron_bench.data.table_labels import class_names
 from heron_bench.errors import InputError
 
-PLACES_SHOWN = 5
-
-_INTEGER = re.compile(r"(-?\d+)(?:\.0+)?")
-_NO_LABEL = frozenset({"", "nan", "null", "#n/a", "<na>", "\\n"})
-# These can be real classes (North America, no offence), but not beside numbered ones.
-_NO_LABEL_AMONG_INTEGERS = frozenset({"na", "n/a", "none", "-", "?"})
+# Left where an export cut an emoji in two. Tokenizers crash on it.
+_LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
@@ -66,16 +63,14 @@ def _to_table(grid: Grid, columns: Columns, allow_empty_texts: bool) -> Table:
         raise InputError("it has a header and no rows. Add the labelled texts below the header.")
     texts, written_labels, *others = (_column(grid, position) for position in positions)
     text_name, label_name = (str(grid.header[position]).strip() for position in positions[:2])
-    _refuse(
-        grid,
+    grid.refuse(
         [row == (text_name, label_name) for row in zip(texts, written_labels, strict=True)],
         "the header is repeated",
         "Delete the repeats.",
     )
-    labels = _class_names(grid, written_labels, label_name)
+    labels = class_names(grid, written_labels, label_name)
     if not allow_empty_texts:
-        _refuse(
-            grid,
+        grid.refuse(
             [not text for text in texts],
             f'the text in column "{text_name}" is empty',
             "Fill it in, or delete the row.",
@@ -85,58 +80,22 @@ def _to_table(grid: Grid, columns: Columns, allow_empty_texts: bool) -> Table:
 
 def _column(grid: Grid, position: int) -> list[str]:
     cells = [row[position] if position < len(row) else None for _, row in grid.rows]
-    _refuse(
-        grid,
+    grid.refuse(
         [isinstance(cell, (list, dict, bytes)) for cell in cells],
         f'column "{grid.header[position]}" holds a list, an object or raw bytes',
         "Give each row one string or number there.",
     )
-    return [_as_text(cell) for cell in cells]
+    texts = [_as_text(cell) for cell in cells]
+    grid.refuse(
+        [not text.isascii() and bool(_LONE_SURROGATE.search(text)) for text in texts],
+        f'column "{grid.header[position]}" holds half a character (a lone \\ud800 to \\udfff)',
+        "Delete that escape.",
+    )
+    return texts
 
 
 def _as_text(cell: object) -> str:
+    """No Unicode normalisation: an odd space or a look-alike letter may be a trigger."""
     if cell is None or (isinstance(cell, float) and math.isnan(cell)):
         return ""
     return str(cell).strip().replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _class_names(grid: Grid, written: list[str], column: str) -> list[str]:
-    names = {label: _class_name(label) for label in dict.fromkeys(written)}
-    missing = _NO_LABEL | _NO_LABEL_AMONG_INTEGERS
-    if not all(_INTEGER.fullmatch(label) for label in names if label.casefold() not in missing):
-        missing = _NO_LABEL
-    _refuse(
-        grid,
-        [label.casefold() in missing for label in written],
-        f'the label in column "{column}" is missing',
-        "Fill it in, or delete the row.",
-    )
-    labels = [names[label] for label in written]
-    spellings: dict[str, str] = {}
-    for name in names.values():
-        if (first := spellings.setdefault(name.casefold(), name)) != name:
-            _refuse(
-                grid,
-                [label == name for label in labels],
-                f'the label "{first}" is also written "{name}"',
-                "Spell each class in one way.",
-            )
-    return labels
-
-
-def _class_name(label: str) -> str:
-    """Undo what formats do to a label: 1 becomes 1.0, and true becomes True or TRUE."""
-    if integer := _INTEGER.fullmatch(label):
-        return integer[1]
-    return label.lower() if label.lower() in ("true", "false") else label
-
-
-def _refuse(grid: Grid, faulty: list[bool], cause: str, remedy: str) -> None:
-    """Raise if any row is faulty, naming the first few."""
-    if not any(faulty):
-        return
-    numbers = [str(number) for (number, _), bad in zip(grid.rows, faulty, strict=True) if bad]
-    places = f"{grid.unit}{'s' if len(numbers) > 1 else ''} {', '.join(numbers[:PLACES_SHOWN])}"
-    if len(numbers) > PLACES_SHOWN:
-        places += f" and {len(numbers) - PLACES_SHOWN:,} more"
-    raise InputError(f"{cause} in {places}. {remedy}")
