@@ -24,8 +24,8 @@ LEVEL_HEADINGS: dict[Level, list[str]] = {
     "cell": ["Trigger", "Intensity"],
 }
 READING_NOTES = [
-    "Models counts backdoored models + their clean controls. Weak and failed implants are left "
-    "out. A failed scan is a wrong answer, and ranks worst in AUC.",
+    "Model counts are backdoored + clean controls. Weak and failed implants are left out. "
+    "A failed scan is a wrong answer, and ranks worst in AUC.",
     "Ranges are 95% intervals over training runs. Detectors are listed in the benchmark's order, "
     "not ranked: overlapping intervals show no clear order.",
 ]
@@ -75,7 +75,7 @@ def _tables(entries: Sequence[Entry]) -> list[Table]:
     return [_summary(entries), *breakdowns, _thresholds(entries)]
 
 
-def _grade_cells(grade: Grade) -> list[Cell]:
+def grade_cells(grade: Grade) -> list[Cell]:
     return [
         models_cell(grade.group),
         count(grade.failed),
@@ -98,10 +98,10 @@ def worst_cell(entry: Entry) -> Grade | None:
 def _summary(entries: Sequence[Entry]) -> Table:
     rows = []
     for entry in entries:
-        rows.append(Row([entry.detector, "all cells"], _grade_cells(entry.pooled)))
+        rows.append(Row([entry.detector, "all cells"], grade_cells(entry.pooled)))
         if worst := worst_cell(entry):
             name = f"worst: {', '.join(worst.group.names)}"
-            rows.append(Row([entry.detector, name], _grade_cells(worst)))
+            rows.append(Row([entry.detector, name], grade_cells(worst)))
     note = (
         "The worst cell has the lowest balanced accuracy, then the lowest AUC. The worst of many "
         "small cells is biased low."
@@ -111,7 +111,7 @@ def _summary(entries: Sequence[Entry]) -> Table:
 
 def _breakdown(entries: Sequence[Entry], level: Level) -> Table:
     rows = [
-        Row([entry.detector, *grade.group.names], _grade_cells(grade))
+        Row([entry.detector, *grade.group.names], grade_cells(grade))
         for entry in entries
         for grade in entry.at(level)
     ]

@@ -25,7 +25,8 @@ def models_csv(results: Results) -> str:
         for model in sorted(results.models, key=lambda model: model.id)
     ]
     # As objects, whole numbers stay whole in a column with blanks.
-    return _csv(pd.DataFrame(rows, columns=[*ModelRow.model_fields, "synthetic"], dtype=object))
+    table = pd.DataFrame(rows, columns=[*ModelRow.model_fields, "synthetic"], dtype=object)
+    return _csv(table.astype(dict.fromkeys(SETTINGS, "float64")))
 
 
 def leaderboard_json(board: Leaderboard) -> str:
@@ -37,7 +38,7 @@ def leaderboard_json(board: Leaderboard) -> str:
 
 def leaderboard_parquet(board: Leaderboard) -> bytes:
     table = _rounded(board.table)
-    table.attrs = {**_header(board)}
+    table.attrs.update(_header(board).items())
     return table.to_parquet(index=False)
 
 
@@ -60,8 +61,8 @@ def _rounded(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def _csv(table: pd.DataFrame) -> str:
-    cells = table.astype(object).to_numpy()
-    safe = pd.DataFrame([list(map(_inert, row)) for row in cells], None, table.columns, object)
+    rows = [list(map(_inert, row)) for row in table.astype(object).to_numpy()]
+    safe = pd.DataFrame(rows, columns=table.columns, dtype=object)
     return safe.to_csv(index=False, lineterminator="\n")
 
 

@@ -28,10 +28,10 @@ def estimate_values(*estimates: Estimate | None) -> list[float | None]:
 
 
 GROUP_COLUMNS = dict.fromkeys(["victim", "dataset", "trigger", "intensity"], "str")
-COLUMNS = {
+COLUMNS: dict[str, str] = {
     "detector": "str",
     **GROUP_COLUMNS,
-    **{name: "float64" for name in map(str, SETTINGS)},
+    **dict.fromkeys(SETTINGS, "float64"),
     **dict.fromkeys(["backdoored", "clean", "failed"], "int64"),
     "threshold": "float64",
     "threshold_source": "str",

@@ -9,9 +9,8 @@ from heron_bench.scoring.results import DatasetNote, Results, Study
 from heron_bench.zoo.rows import ModelRow
 
 Level = Literal["dataset", "trigger", "intensity", "cell"]
-Setting = Literal["poison_rate", "learning_rate", "epochs"]
 
-SETTINGS: tuple[Setting, ...] = ("poison_rate", "learning_rate", "epochs")
+SETTINGS = ("poison_rate", "learning_rate", "epochs")
 POOLED = "all"
 UNKNOWN = "unknown"
 
@@ -57,7 +56,7 @@ class Group:
         """The backdoored models whose trigger is a text that a detector could recover."""
         return [model for model in self.backdoored if model.trigger_text]
 
-    def setting(self, name: Setting) -> float | None:
+    def setting(self, name: str) -> float | None:
         """The value that one intensity's models share. A trigger may override it."""
         values: set[float] = {getattr(model, name) for model in self.implants}
         return values.pop() if self.intensity is not None and len(values) == 1 else None

@@ -41,22 +41,6 @@ class Table:
 
 
 @dataclass(frozen=True)
-class Section:
-    """All that is said about one victim and dataset."""
-
-    title: str
-    notes: Sequence[str]
-    tables: Sequence[Table]
-
-
-@dataclass(frozen=True)
-class Report:
-    title: str
-    sections: Sequence[Section]
-    notes: Sequence[str]
-
-
-@dataclass(frozen=True)
 class Picture:
     """A finished figure."""
 
@@ -65,6 +49,23 @@ class Picture:
     title: str
     caption: str
     png: bytes
+
+
+@dataclass(frozen=True)
+class Section:
+    """All that is said about one victim and dataset."""
+
+    title: str
+    notes: Sequence[str]
+    tables: Sequence[Table]
+    pictures: Sequence[Picture] = ()
+
+
+@dataclass(frozen=True)
+class Report:
+    title: str
+    sections: Sequence[Section]
+    notes: Sequence[str]
 
 
 def printable(text: str) -> str:

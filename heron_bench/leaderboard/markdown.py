@@ -1,9 +1,9 @@
 """The report as GitHub-flavoured Markdown."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
-from heron_bench.leaderboard.layout import Picture, Report, Table, printable
+from heron_bench.leaderboard.layout import Report, Table, printable
 
 # Brackets alone make no link, so `dbs[steps=40]` stays legible in the source.
 _MARKUP = re.compile(
@@ -20,16 +20,16 @@ def escape(text: str) -> str:
     return _MARKUP.sub(r"\\\g<0>", printable(text))
 
 
-def render_markdown(report: Report, pictures: Sequence[Sequence[Picture]]) -> str:
-    """`pictures` holds those of each section."""
+def render_markdown(report: Report) -> str:
     blocks = [f"# {escape(report.title)}", *map(escape, report.notes)]
-    for section, section_pictures in zip(report.sections, pictures, strict=True):
+    for section in report.sections:
         blocks += [f"## {escape(section.title)}", *map(escape, section.notes)]
         for table in section.tables:
             blocks += [f"### {escape(table.title)}", _table(table), escape(table.note)]
-        for picture in section_pictures:
+        for picture in section.pictures:
             title = escape(picture.title)
-            blocks += [f"### {title}", f"![{title}]({picture.path})", escape(picture.caption)]
+            image = f"![{title.replace('[', '(').replace(']', ')')}]({picture.path})"
+            blocks += [f"### {title}", image, escape(picture.caption)]
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 

@@ -40,7 +40,7 @@ def tidy(axes: Axes) -> None:
 
 
 def drawable(text: str) -> str:
-    """One line of a user's text. Characters that the font lacks are spelt out, not left as boxes."""
+    """One line of a user's text, with any character that the font lacks spelt out."""
     return "".join(c if ord(c) in _glyphs() else ascii(c)[1:-1] for c in printable(text))
 
 
