@@ -1,9 +1,14 @@
 """Made-up results, so that leaderboards are tested without training anything."""
 
+import io
 import itertools
 import random
 from dataclasses import replace
 
+from rich.console import Console
+
+from heron_bench.leaderboard.grading import grade
+from heron_bench.leaderboard.terminal import show
 from heron_bench.scoring.results import (
     DatasetNote,
     DetectorNote,
@@ -79,7 +84,7 @@ def scored(models, scores, note=DBS):
 def one_cell(backdoored, clean, calibration_clean=(), calibration_backdoored=(), note=DBS):
     """Independent models with the given scores. Implants share the controls in turn."""
     pairs = [
-        (implant(f"b{n}", f"c{n % len(clean)}" if clean else None), score)
+        (implant(f"b{n}", f"c{n % len(clean)}" if len(clean) else None), score)
         for n, score in enumerate(backdoored)
     ]
     pairs += [(model(f"c{n}"), score) for n, score in enumerate(clean)]
@@ -159,3 +164,15 @@ def named(text):
     results = with_scans(results, lambda scan: scan.detector == text, trigger=text)
     names = {"benchmark": text, "victims": [text]}
     return replace(results, study=results.study.model_copy(update=names))
+
+
+def pooled(results, threshold="calibrated"):
+    """The first detector's row for the whole dataset."""
+    return grade(results, threshold).table.iloc[0]
+
+
+def shown(results, width=80):
+    """What a pipe receives."""
+    output = io.StringIO()
+    show(grade(results), Console(file=output, width=width))
+    return output.getvalue()
