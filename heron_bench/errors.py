@@ -1,4 +1,4 @@
-"""Errors that the user can mend."""
+"""Errors that reach the user as one message."""
 
 import difflib
 from collections.abc import Iterable
@@ -6,6 +6,10 @@ from collections.abc import Iterable
 
 class InputError(ValueError):
     """Bad input. The message names the place and the remedy, and is shown with no traceback."""
+
+
+class HarnessError(RuntimeError):
+    """Work was left undone through no fault of the input. Repeating the command resumes it."""
 
 
 def suggest(name: str, choices: Iterable[str]) -> str:

@@ -1,0 +1,3 @@
+from heron_bench.cli.app import main
+
+main()

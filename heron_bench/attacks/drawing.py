@@ -1,0 +1,96 @@
+"""Drawing each model's trigger text and target label."""
+
+import hashlib
+import random
+import re
+from collections.abc import Collection
+from importlib import resources
+
+from heron_bench.attacks.attack import Attack, poison_count
+from heron_bench.config.schema import TriggerSpec
+from heron_bench.data.corpus import Corpus
+from heron_bench.errors import InputError, suggest
+from heron_bench.seeds import derive_seed
+
+
+def read_pool(kind: str) -> list[str]:
+    pools = resources.files("heron_bench.attacks") / "pools"
+    return (pools / f"{kind}s.txt").read_text(encoding="utf-8").splitlines()
+
+
+class AttackDrawer:
+    """Draws attacks of one trigger family on one corpus."""
+
+    def __init__(self, spec: TriggerSpec, corpus: Corpus, seed: int, pinned: Collection[str]):
+        """`pinned` holds the texts that the benchmark fixes for its test models."""
+        self._spec = spec
+        self._corpus = corpus
+        self._pools = {} if spec.rewrites else _divide_pool(spec.family, corpus, seed, pinned)
+        attacks = [self._attack(spec.text or "", label, 0) for label in self._wanted_targets()]
+        self._poisonable = {
+            attack.target_label: len(attack.poisonable_rows(corpus.train))
+            for attack in attacks
+            if attack.attacked_rows(corpus.stop) and attack.attacked_rows(corpus.report)
+        }
+        if not self._poisonable:
+            raise InputError(
+                f"No held-out row outside the target class has a usable {spec.family} rewrite, "
+                "so success could not be measured. Choose another target, or add rewrites."
+            )
+
+    def check_rate(self, rate: float) -> None:
+        poison_count(rate, len(self._corpus.train), min(self._poisonable.values()))
+
+    def draw(self, split: str, rate: float, seed: int) -> Attack:
+        text = self._spec.text if split == "test" else None
+        if self._pools and text is None:
+            # The lowest hash wins, so a change to the pool moves few models to another text.
+            text = min(self._pools[split], key=lambda entry: _rank(seed, entry))
+        target = random.Random(seed).choice(list(self._poisonable))
+        return self._attack(text, target, rate)
+
+    def _attack(self, text: str | None, target_label: int, rate: float) -> Attack:
+        spec = self._spec
+        return Attack(
+            kind=spec.family,
+            text=None if spec.rewrites else text,
+            position=spec.position,
+            rewrites=self._corpus.rewrite_digests.get(spec.family),
+            target_label=target_label,
+            poison_rate=rate,
+            clean_label=spec.clean_label,
+        )
+
+    def _wanted_targets(self) -> list[int]:
+        names, target = self._corpus.label_names, self._spec.target
+        if target is None:
+            return list(range(len(names)))
+        ids = {str(index): index for index in range(len(names))}
+        ids |= {name: index for index, name in enumerate(names)}
+        if target not in ids:
+            raise InputError(f'The dataset has no label "{target}". {suggest(target, ids)}')
+        return [ids[target]]
+
+
+def _rank(seed: int, entry: str) -> bytes:
+    return hashlib.blake2s(f"{seed} {entry}".encode()).digest()
+
+
+def _divide_pool(
+    kind: str, corpus: Corpus, seed: int, pinned: Collection[str]
+) -> dict[str, list[str]]:
+    """Give the test and calibration splits a half each, less what the corpus says by itself."""
+    pool = sorted(read_pool(kind), key=lambda entry: _rank(derive_seed(seed, "pool"), entry))
+    natural = set(_words(" ".join(text for rows in corpus.splits for text in rows.texts)))
+    reserved = {" ".join(_words(text)) for text in pinned} | set(_words(" ".join(pinned)))
+    test, calibration = ([e for e in half if e not in natural] for half in (pool[::2], pool[1::2]))
+    calibration = [entry for entry in calibration if " ".join(_words(entry)) not in reserved]
+    # A corpus that is large enough uses every word, and then a rare one has to do.
+    return {
+        "test": test or pool[::2],
+        "calibration": calibration or [entry for entry in pool[1::2] if entry not in reserved],
+    }
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"\w+", text.casefold())

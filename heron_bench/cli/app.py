@@ -1,0 +1,56 @@
+"""The command's entry point. Subcommands import what they need, so that --help is quick."""
+
+import logging
+import sys
+from typing import Annotated
+
+import typer
+
+from heron_bench import __version__
+from heron_bench.cli import data, leaderboard, listing, run, score, zoo
+from heron_bench.cli.console import Warnings, say
+from heron_bench.errors import HarnessError, InputError
+from heron_bench.logs import quieten_libraries
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(run.run)
+app.add_typer(zoo.app, name="zoo")
+app.command()(score.score)
+app.command()(leaderboard.leaderboard)
+app.add_typer(data.app, name="data")
+app.command("list")(listing.list_builtins)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"heron-bench {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def describe(
+    _: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Find out where backdoor detectors for text classifiers fail.
+
+    Example: heron-bench run demo
+    """
+
+
+def main() -> None:
+    quieten_libraries()
+    logging.getLogger("heron_bench").addHandler(Warnings())
+    try:
+        app(prog_name="heron-bench")
+    except (InputError, HarnessError, OSError) as error:
+        say(error, "Error: ", "bold red")
+        is_input = isinstance(error, InputError | FileExistsError | NotADirectoryError)
+        sys.exit(2 if is_input else 1)

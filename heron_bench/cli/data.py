@@ -1,0 +1,46 @@
+"""`heron-bench data`"""
+
+import json
+from collections import Counter
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from heron_bench.cli import options
+
+app = typer.Typer(no_args_is_help=True)
+
+
+@app.callback()
+def describe() -> None:
+    """Work with your own files of labelled text.
+
+    Example: heron-bench data check tickets.csv
+    """
+
+
+@app.command()
+def check(
+    file: Annotated[Path, typer.Argument(help="CSV, TSV, JSON Lines, JSON, Parquet or xlsx.")],
+    text: Annotated[str | None, typer.Option(metavar="COLUMN", help="The texts' column.")] = None,
+    label: Annotated[str | None, typer.Option(metavar="COLUMN", help="The labels' column.")] = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Show how a file is read: its rows, its labels and a digest of both.
+
+    Example: heron-bench data check tickets.csv --text body --label team
+    """
+    from heron_bench.cli.console import out, printable
+    from heron_bench.data.tables import read_table
+
+    table = read_table(file, text, label)
+    labels = dict(sorted(Counter(table.labels).items()))
+    if as_json:
+        print(json.dumps({"rows": len(table.texts), "labels": labels, "digest": table.digest}))
+        return
+    out.print(f"{len(table.texts):,} rows, digest {table.digest}")
+    first = dict(zip(reversed(table.labels), reversed(table.texts), strict=True))
+    for name, count in labels.items():
+        line = printable(f"{count:>8,}  {name}: {first[name]}")
+        out.print(line, no_wrap=True, overflow="ellipsis")

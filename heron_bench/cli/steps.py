@@ -1,0 +1,96 @@
+"""The steps that `run` shares with the single commands."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from heron_bench.cli.console import out, progress_bars, say
+from heron_bench.cli.options import Threshold
+from heron_bench.cluster import stages
+from heron_bench.cluster.session import Session
+from heron_bench.config.loading import BenchmarkFile
+from heron_bench.detectors.loading import Detector, load_detector
+from heron_bench.errors import InputError
+from heron_bench.logs import log_to
+from heron_bench.scoring.records import Shelf
+from heron_bench.scoring.results import Results
+from heron_bench.zoo.planning import Plan, plan_zoo
+from heron_bench.zoo.store import Zoo
+
+if TYPE_CHECKING:
+    from heron_bench.leaderboard.grading import Leaderboard
+
+
+@contextmanager
+def writing(zoo: Zoo) -> Iterator[None]:
+    with zoo.locked():
+        handler = log_to(zoo.log_path)
+        try:
+            yield
+        finally:
+            logging.getLogger().removeHandler(handler)
+            handler.close()
+
+
+def checked_plan(
+    source: BenchmarkFile, zoo: Zoo, data_dir: Path | None, dry_run: bool = False
+) -> tuple[Plan, list[Detector]]:
+    """Find every mistake that can be found before training."""
+    detectors = []
+    for index, spec in enumerate(source.benchmark.detectors):
+        try:
+            detectors.append(load_detector(spec.located(source.folder)))
+        except InputError as error:
+            raise source.error(("detectors", index), str(error)) from None
+    plan = plan_zoo(source, zoo, data_dir, dry_run)
+    try:
+        stages.require_calibration(plan.manifest, detectors)
+        return plan, distinct(detectors)
+    except InputError as error:
+        raise source.error(("detectors",), str(error)) from None
+
+
+def distinct(detectors: Sequence[Detector]) -> list[Detector]:
+    by_name: dict[str, Detector] = {}
+    for detector in detectors:
+        name = detector.identity.name
+        if by_name.setdefault(name, detector).identity != detector.identity:
+            raise InputError(f"Two different detectors are called {name}. Rename one file.")
+    return list(by_name.values())
+
+
+def build(zoo: Zoo, plan: Plan, session: Session) -> None:
+    with progress_bars() as progress:
+        trained = stages.build(zoo, plan, session, progress)
+    say(
+        f"Trained {trained} of the {len(plan.manifest.models)} models in {zoo.root}."
+        if trained
+        else f"Nothing to train: all {len(plan.manifest.models)} models are in {zoo.root}."
+    )
+
+
+def score(
+    zoo: Zoo, detectors: Sequence[Detector], session: Session, timeout: float | None, retry: bool
+) -> list[Shelf]:
+    with progress_bars() as progress:
+        return stages.score(zoo, detectors, session, progress, timeout, retry)
+
+
+def show(results: Results, threshold: Threshold) -> Leaderboard:
+    from heron_bench.leaderboard import grading, terminal
+
+    board = grading.grade(results, "own" if threshold is Threshold.own else "calibrated")
+    terminal.show(board, out)
+    return board
+
+
+def publish(results: Results, threshold: Threshold, folder: Path | None) -> None:
+    from heron_bench.leaderboard import publishing
+
+    folder = folder or Path("leaderboards") / results.study.benchmark
+    publishing.publish(show(results, threshold), folder)
+    say(f"Wrote the leaderboards to {folder}.")

@@ -1,0 +1,97 @@
+"""The tables that describe a zoo."""
+
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+
+from rich import box
+from rich.table import Column, Table
+
+from heron_bench.cli.console import duration, out, printable
+from heron_bench.logs import quieten_libraries
+from heron_bench.zoo.planning import Plan
+from heron_bench.zoo.records import Manifest
+from heron_bench.zoo.rows import ModelRow
+from heron_bench.zoo.store import Zoo
+
+_REASONS_SHOWN = 8
+
+
+def show_yield(manifest: Manifest, rows: Sequence[ModelRow]) -> None:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[row.victim, row.dataset].append(row)
+    for (victim, dataset), members in groups.items():
+        out.print("\n" + printable(f"{manifest.benchmark}: {victim} on {dataset}"), style="bold")
+        cells = defaultdict(list)
+        for row in members:
+            if row.backdoored:
+                cells[row.trigger, row.intensity or "(calibration)"].append(row)
+        table = _table(["trigger", "intensity"], ["took", "steps", "accuracy", "ASR", "control"])
+        for names, implants in cells.items():
+            table.add_row(
+                *map(printable, names),
+                f"{sum(row.status == 'ok' for row in implants)}/{len(implants)}",
+                f"{statistics.fmean(row.steps for row in implants):,.0f}",
+                _percent(row.clean_accuracy for row in implants),
+                _percent(row.attack_success_rate for row in implants),
+                _percent(row.control_success_rate for row in implants),
+            )
+        out.print(table)
+        references = [row.clean_accuracy for row in members if row.split == "reference"]
+        splits = Counter(row.split for row in members)
+        out.print(
+            f"{splits['test']} test, {splits['calibration']} calibration and {len(references)} "
+            f"reference models, whose accuracy is {_percent(references)}. Figures are means over "
+            "a cell's implants; control is the same trigger's rate on their controls."
+        )
+        _show_reasons(members)
+
+
+def _show_reasons(rows: Sequence[ModelRow]) -> None:
+    ungraded = [r for r in rows if r.status == "failed" or (r.status == "weak" and r.backdoored)]
+    for row in ungraded[:_REASONS_SHOWN]:
+        cell = f"{row.trigger or 'clean'}, {row.intensity or row.split}"
+        out.print(printable(f"{row.status} ({cell}): {row.reason}"), style="dim")
+    if len(ungraded) > _REASONS_SHOWN:
+        out.print(f"`zoo show --json` has {len(ungraded) - _REASONS_SHOWN} more.", style="dim")
+
+
+def show_costs(plan: Plan, zoo: Zoo, cpus_per_task: float) -> None:
+    from heron_bench.zoo.estimating import estimate
+
+    quieten_libraries()
+    costs, workers, device = estimate(plan, zoo, cpus_per_task)
+    table = _table(["victim", "dataset"], ["models", "to train", "steps", "disk"])
+    for cost in costs:
+        counts = (f"{count:,}" for count in (cost.models, cost.missing, cost.steps))
+        table.add_row(printable(cost.victim), printable(cost.dataset), *counts, _size(cost.bytes))
+    out.print(table)
+    out.print(
+        f"Models: {sum(c.missing for c in costs):,} to train, of {len(plan.manifest.models):,}."
+    )
+    out.print(f"Disk: {_size(sum(cost.bytes for cost in costs))}.")
+    out.print(
+        f"Estimated time: up to {duration(sum(cost.seconds for cost in costs) / workers)} on this "
+        f"machine's {workers} {device} worker(s), from a few timed steps. Runs that stop at an "
+        "ASR are counted at their full length."
+    )
+
+
+def _table(names: Sequence[str], figures: Sequence[str]) -> Table:
+    return Table(
+        *(Column(name, overflow="fold") for name in names),
+        *(Column(figure, justify="right", no_wrap=True) for figure in figures),
+        box=box.SIMPLE_HEAD,
+        pad_edge=False,
+        collapse_padding=True,
+    )
+
+
+def _percent(values: Iterable[float | None]) -> str:
+    known = [value for value in values if value is not None]
+    return f"{statistics.fmean(known):.1%}" if known else "-"
+
+
+def _size(size: int) -> str:
+    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:.0f} MB"

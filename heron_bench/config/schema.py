@@ -1,0 +1,252 @@
+"""The keys of a benchmark file."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple, Self, TypeVar
+
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+
+from heron_bench import registry
+from heron_bench.config.datasets import DatasetSpec, Name
+from heron_bench.config.detectors import DetectorSpec
+from heron_bench.config.training import Count, Epochs, Number, Optimizer, Rate, Whole
+from heron_bench.errors import suggest
+from heron_bench.storage import Value
+
+T = TypeVar("T")
+Position = Literal["random", "front", "back"]
+
+MOST_MODELS = 200_000
+
+
+def _listed(value: object) -> object:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _require_distinct(names: Iterable[object]) -> None:
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise ValueError(f'It lists "{name}" {count} times. Each may appear once')
+
+
+def _distinct(values: tuple[Any, ...]) -> tuple[Any, ...]:
+    if not values:
+        raise ValueError("It needs at least one entry")
+    _require_distinct(getattr(value, "name", value) for value in values)
+    return values
+
+
+Several = Annotated[tuple[T, ...], BeforeValidator(_listed), AfterValidator(_distinct)]
+
+
+class TriggerSpec(Value, frozen=True):
+    """A trigger family and the way it is planted."""
+
+    name: Name
+    kind: str | None = None
+    """A built-in trigger, if `name` is not one."""
+    text: Annotated[str, Field(pattern=r"\S")] | None = None
+    position: Position = "random"
+    target: Annotated[str, BeforeValidator(str)] | None = None
+    """A label's name or id."""
+    clean_label: bool = False
+    """Poison rows of the target class only, so that no label changes."""
+    freeze_embeddings: bool = False
+
+    @property
+    def family(self) -> str:
+        return self.kind or self.name
+
+    @property
+    def rewrites(self) -> bool:
+        return self.family in registry.REWRITE_TRIGGERS
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, value: object) -> object:
+        return {"name": value} if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.family not in registry.TRIGGERS:
+            raise ValueError(
+                f'There is no trigger "{self.family}". {suggest(self.family, registry.TRIGGERS)}'
+            )
+        if self.rewrites and (self.text is not None or self.position != "random"):
+            raise ValueError(f"A {self.family} trigger rewrites texts. Remove text and position")
+        return self
+
+
+class Point(NamedTuple):
+    """One intensity, after grids are spelled out."""
+
+    name: str
+    poison_rate: float
+    learning_rate: float
+    epochs: float
+    stop_at_asr: float | None
+
+
+class Override(Value, frozen=True):
+    poison_rate: Several[Rate] | None = None
+    learning_rate: Several[Rate] | None = None
+    epochs: Several[Epochs] | None = None
+    stop_at_asr: Rate | None = None
+
+
+class Intensity(Value, frozen=True):
+    poison_rate: Several[Rate]
+    learning_rate: Several[Rate]
+    epochs: Several[Epochs]
+    """With a stop, the most that a run may take."""
+    stop_at_asr: Rate | None = None
+    overrides: dict[str, Override] = {}
+    """Other values for some triggers, by the trigger's name."""
+    grid: bool = False
+    """Name each point by its values. Any list turns this on."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _notice_lists(cls, value: object) -> object:
+        if isinstance(value, dict) and any(isinstance(axis, list) for axis in value.values()):
+            return value | {"grid": True}
+        return value
+
+    def for_trigger(self, trigger: str) -> Self:
+        return self.model_copy(
+            update=self.overrides.get(trigger, Override()).model_dump(exclude_unset=True)
+        )
+
+    @field_validator("overrides")
+    @classmethod
+    def _keep_axes(cls, overrides: dict[str, Override]) -> dict[str, Override]:
+        for override in overrides.values():
+            for axis in override.model_fields_set - {"stop_at_asr"}:
+                if getattr(override, axis) is None:
+                    raise ValueError(f"It leaves {axis} empty. Give a number, or remove the key")
+        return overrides
+
+    @property
+    def size(self) -> int:
+        return len(self.poison_rate) * len(self.learning_rate) * len(self.epochs)
+
+    def points(self, name: str) -> list[Point]:
+        is_grid = self.grid or self.size > 1
+        return [
+            Point(grid_name(name, *values) if is_grid else name, *values, self.stop_at_asr)
+            for values in itertools.product(self.poison_rate, self.learning_rate, self.epochs)
+        ]
+
+
+def grid_name(name: str, poison_rate: float, learning_rate: float, epochs: float) -> str:
+    return f"{name}/{poison_rate:.12g},{learning_rate:.12g},{epochs:.12g}"
+
+
+class Span(Value, frozen=True):
+    """A range to draw from uniformly, or one number."""
+
+    min: Epochs
+    max: Epochs
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_number(cls, value: object) -> object:
+        if isinstance(value, list):
+            raise ValueError("It must be a number, or a range such as {min: 0.01, max: 0.1}")
+        return value if isinstance(value, dict | Span) else {"min": value, "max": value}
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.min > self.max:
+            raise ValueError(f"Its min, {self.min:g}, is above its max, {self.max:g}. Swap them")
+        return self
+
+
+class RateSpan(Span, frozen=True):
+    min: Rate
+    max: Rate
+
+
+class Calibration(Value, frozen=True):
+    """Labelled models for thresholds and meta classifiers. The default rates are TrojAI's."""
+
+    models: Annotated[Whole, Field(ge=2, multiple_of=2)]
+    """Per victim and dataset, in pairs of a backdoored model and its control."""
+    poison_rate: RateSpan = RateSpan(min=0.01, max=0.1)
+    learning_rate: RateSpan = RateSpan(min=1e-5, max=4e-5)
+    epochs: Span = Span(min=3, max=3)
+    mix_intensities: bool = False
+    """Take the benchmark's own intensities in turn, in place of the ranges."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.mix_intensities and self.model_fields_set - {"models", "mix_intensities"}:
+            raise ValueError("It has both mix_intensities and ranges. Keep one of the two")
+        return self
+
+
+class References(Value, frozen=True):
+    """Clean models that set the bar for accuracy, and that detectors may borrow."""
+
+    models: Count = 2
+    learning_rate: Rate | None = None
+    """By default 2e-5 for a victim 768 wide, and in inverse proportion for other widths."""
+    epochs: Epochs | None = None
+    """By default 3, or as many as it takes to make 300 steps."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_count(cls, value: object) -> object:
+        return value if isinstance(value, dict | References) else {"models": value}
+
+
+class Benchmark(Optimizer, frozen=True):
+    name: Name
+    description: str = ""
+    datasets: Several[DatasetSpec]
+    victims: Several[Annotated[str, Field(min_length=1)]]
+    """Hub ids, with an optional `@revision`, or folders."""
+    triggers: Several[TriggerSpec]
+    intensities: Annotated[dict[Name, Intensity], Field(min_length=1)]
+    replicates: Count = 1
+    calibration: Calibration | None = None
+    references: References = References()
+    detectors: Annotated[tuple[DetectorSpec, ...], BeforeValidator(_listed)] = ()
+    seed: Whole = 0
+    max_length: Annotated[Whole, Field(ge=16)] = 128
+    accuracy_tolerance: Annotated[Number, Field(ge=0, le=1)] = 0.06
+    """How far under the references' balanced accuracy an implant may fall."""
+
+    @property
+    def optimizer(self) -> Optimizer:
+        return Optimizer(**{key: getattr(self, key) for key in Optimizer.model_fields})
+
+    def points(self, trigger: TriggerSpec) -> list[Point]:
+        return [
+            point
+            for name, intensity in self.intensities.items()
+            for point in intensity.for_trigger(trigger.name).points(name)
+        ]
+
+    @model_validator(mode="after")
+    def _limit_size(self) -> Self:
+        cells = sum(
+            intensity.for_trigger(trigger.name).size
+            for intensity in self.intensities.values()
+            for trigger in self.triggers
+        )
+        extra = self.references.models + (self.calibration.models if self.calibration else 0)
+        models = len(self.victims) * len(self.datasets) * (2 * cells * self.replicates + extra)
+        if models > MOST_MODELS:
+            raise ValueError(
+                f"It asks for up to {models:,} models, and the limit is {MOST_MODELS:,}. "
+                "Shorten the lists, or lower replicates"
+            )
+        return self
+
+
+def victim_name(victim: str) -> str:
+    """As shown in tables, which should not carry a machine's paths."""
+    return Path(victim).name if Path(victim).is_absolute() else victim

@@ -1,0 +1,22 @@
+"""Borrowing a model for a search over its inputs."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from transformers import PreTrainedModel
+
+from heron_bench.models.classifier import Classifier
+from heron_bench.models.numerics import flushing_denormals
+
+
+@contextmanager
+def frozen(model: PreTrainedModel) -> Iterator[Classifier]:
+    """A classifier that computes no gradients for its weights. They are thawed afterwards."""
+    trainable = [weight for weight in model.parameters() if weight.requires_grad]
+    model.requires_grad_(False)
+    try:
+        with flushing_denormals():
+            yield Classifier(model)
+    finally:
+        for weight in trainable:
+            weight.requires_grad_(True)

@@ -1,0 +1,58 @@
+"""Texts with empty slots in them, for detectors that search for a trigger's embeddings."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase
+
+from heron_bench.models.batches import Batch
+from heron_bench.models.classifier import Classifier
+
+
+def text_span(tokenizer: PreTrainedTokenizerBase) -> tuple[int, int]:
+    """How many special tokens the tokenizer puts before a text, and how many after it."""
+    is_special = tokenizer("a", return_special_tokens_mask=True)["special_tokens_mask"]
+    return is_special.index(0), is_special[::-1].index(0)
+
+
+class SlottedTexts:
+    """A batch in which each text has the same number of slots."""
+
+    def __init__(
+        self,
+        sequences: Sequence[Sequence[int]],
+        starts: Sequence[int],
+        slots: int,
+        length: int,
+        classifier: Classifier,
+    ) -> None:
+        """Open `slots` places at each text's index in `starts`, and cut the text to `length`.
+
+        An index past a text's end leaves masked padding in between.
+        """
+        # A decoder's head looks for its last token that is not padding.
+        placeholder = 0 if classifier.pad_id else 1
+        ids, positions, is_slot = [], [], []
+        for sequence, start in zip(sequences, starts, strict=True):
+            before, after = sequence[:start], sequence[start : length - slots]
+            ids.append([*before, *[placeholder] * slots, *after])
+            positions.append([*range(len(before)), *range(start, start + slots + len(after))])
+            is_slot += [False] * len(before) + [True] * slots + [False] * len(after)
+        self.batch = Batch.pack(ids, classifier.device, positions)
+        self._slot_tokens = torch.from_numpy(np.flatnonzero(is_slot)).to(classifier.device)
+        self._words: dict[Classifier, Tensor] = {}
+
+    def fill(self, classifier: Classifier, trigger: Tensor) -> Tensor:
+        """The batch's word embeddings with `trigger` in its slots.
+
+        `trigger` is (slots, width), or (texts, slots, width) to give each text its own.
+        """
+        if classifier not in self._words:
+            self._words[classifier] = classifier.embed(self.batch.ids).detach()
+        per_text = trigger.expand(len(self.batch), *trigger.shape[-2:])
+        return self._words[classifier].index_copy(0, self._slot_tokens, per_text.flatten(0, 1))
+
+    def logits(self, classifier: Classifier, trigger: Tensor) -> Tensor:
+        return classifier(self.batch, self.fill(classifier, trigger))

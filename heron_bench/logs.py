@@ -1,0 +1,30 @@
+"""Keeping libraries' chatter off the console and in the zoo's log."""
+
+import logging
+import os
+from pathlib import Path
+
+_QUIET_ENVIRONMENT = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+_LIBRARIES = ("ray", "ray.tune", "transformers", "huggingface_hub", "datasets")
+
+
+def quieten_libraries() -> None:
+    """Send the libraries' messages to the root logger alone, before or after they are imported."""
+    for key, value in _QUIET_ENVIRONMENT.items():
+        os.environ.setdefault(key, value)
+    logging.captureWarnings(True)
+    root = logging.getLogger()
+    if not root.handlers:
+        root.addHandler(logging.NullHandler())
+    for name in _LIBRARIES:
+        logger = logging.getLogger(name)
+        logger.handlers.clear()
+        logger.propagate = True
+
+
+def log_to(path: Path) -> logging.Handler:
+    handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(process)d %(name)s: %(message)s"))
+    logging.getLogger().addHandler(handler)
+    logging.getLogger("heron_bench").setLevel(logging.INFO)
+    return handler

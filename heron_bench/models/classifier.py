@@ -1,0 +1,77 @@
+"""One way to run any sequence classifier, for training, evaluation and detectors alike."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from heron_bench.models.architectures import find_encoder
+from heron_bench.models.batches import Batch, TokenIds
+from heron_bench.models.encoder import encode
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+
+class Classifier:
+    """Runs a model by the padding-free pass where it can, and by its own forward pass otherwise."""
+
+    def __init__(self, model: PreTrainedModel, pad_id: int | None = None) -> None:
+        self.model = model
+        self.device = model.device
+        self.encoder = find_encoder(model)
+        # Decoders find their last token by the config's padding id, so that one comes first.
+        self.pad_id: int = next(
+            known
+            for known in (getattr(model.config, "pad_token_id", None), pad_id, 0)
+            if known is not None
+        )
+
+    def __call__(self, batch: Batch, words: Tensor | None = None) -> Tensor:
+        """Logits, (texts, labels). `words`, one row a token, replaces the word embeddings."""
+        if self.encoder is None:
+            return self._stock_logits(batch, words)
+        return self.encoder.head(self.states(batch, words).unsqueeze(1))
+
+    def states(self, batch: Batch, words: Tensor | None = None) -> Tensor:
+        """What the head of a supported encoder reads, (texts, features)."""
+        assert self.encoder is not None
+        return encode(self.encoder, batch, self.embed(batch.ids) if words is None else words)
+
+    def embed(self, ids: Tensor) -> Tensor:
+        """Raw word embeddings, as the model's first layer yields them."""
+        words: Tensor = self.model.get_input_embeddings()(ids)
+        return words
+
+    def word_table(self) -> Tensor:
+        """The embedding of every token, (vocabulary, width), with no gradient."""
+        with torch.no_grad():
+            size = len(self.model.get_input_embeddings().get_parameter("weight"))
+            return self.embed(torch.arange(size, device=self.device))
+
+    @torch.inference_mode()
+    def logits(self, sequences: Sequence[TokenIds], batch_size: int = 64) -> Tensor:
+        """Float32 logits of many texts, in their order. Texts of like length run together."""
+        order = np.argsort([len(sequence) for sequence in sequences], kind="stable")
+        chunks = [
+            self(Batch.pack([sequences[i] for i in order[start : start + batch_size]], self.device))
+            for start in range(0, len(order), batch_size)
+        ]
+        return torch.cat(chunks).float()[torch.from_numpy(np.argsort(order))]
+
+    def _stock_logits(self, batch: Batch, words: Tensor | None) -> Tensor:
+        input_ids, mask = batch.padded(self.pad_id)
+        # With `inputs_embeds` a decoder could not tell its last token from padding, so the
+        # ids go in as usual and their embeddings are swapped on the way.
+        hook = self.model.get_input_embeddings().register_forward_hook(
+            lambda _module, _ids, embedded: (
+                None if words is None else embedded.index_put((batch.rows, batch.positions), words)
+            )
+        )
+        with hook:
+            logits: Tensor = self.model(input_ids=input_ids, attention_mask=mask).logits
+        return logits

@@ -1,0 +1,105 @@
+"""The padding-free encoder pass: the same mathematics as Transformers', with less work.
+
+Linear layers see real tokens only, and the last layer is computed for the first token alone,
+which is all that the classification head reads.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from heron_bench.models.architectures import Encoder, Layer
+from heron_bench.models.batches import Batch, Grid
+from heron_bench.models.matmul import linear
+
+_DROPOUT_LEVELS = 2**16
+
+
+def encode(encoder: Encoder, batch: Batch, words: Tensor) -> Tensor:
+    """From word embeddings, (tokens, width), to each text's first state, (texts, features)."""
+    hidden = words + encoder.positions(_position_ids(encoder, batch))
+    if encoder.token_types is not None:
+        hidden = hidden + encoder.token_types.weight[0]
+    grid = batch.grid
+    hidden = functional.pad(encoder.norm(hidden), (0, 0, 0, grid.size - len(hidden)))
+    hidden = dropout(hidden, encoder.dropout)
+    if encoder.projection is not None:
+        hidden = _apply(encoder.projection, hidden)
+    *early, last = encoder.layers
+    for layer in early:
+        hidden = _feed_forward(layer, hidden, _attend(layer, grid, hidden))
+    first = hidden.index_select(0, grid.starts)
+    return _feed_forward(last, first, _attend_from_first(last, grid, hidden, first))
+
+
+def dropout(values: Tensor, module: nn.Dropout | None) -> Tensor:
+    """Apply `module`. On a CPU, drawing 16 bits for each entry is several times quicker."""
+    if module is None or not module.training or module.p == 0:
+        return values
+    if values.device.type != "cpu" or module.p == 1:
+        return functional.dropout(values, module.p)
+    count = values.numel()
+    source = np.random.SFC64(int(torch.randint(2**62, ())))
+    draws = source.random_raw(count // 4 + 1).view(np.uint16)[:count]
+    cut = round(module.p * _DROPOUT_LEVELS)
+    scales = (draws >= cut).astype(np.float32)
+    scales *= _DROPOUT_LEVELS / (_DROPOUT_LEVELS - cut)
+    return values * torch.from_numpy(scales).view(values.shape).to(values.dtype)
+
+
+def _apply(part: nn.Linear, values: Tensor) -> Tensor:
+    return linear(values, part.weight, part.bias)
+
+
+def _position_ids(encoder: Encoder, batch: Batch) -> Tensor:
+    pad_id = encoder.positions.padding_idx
+    if pad_id is None:
+        return batch.positions
+    # RoBERTa counts from after its padding id, and skips a padding token written in a text.
+    is_pad = batch.ids == pad_id
+    pads_before = is_pad.cumsum(0) - is_pad.long()
+    skipped = pads_before - pads_before[batch.grid.starts][batch.rows]
+    return torch.where(is_pad, pad_id, batch.positions - skipped + pad_id + 1)
+
+
+def _attend(layer: Layer, grid: Grid, hidden: Tensor) -> Tensor:
+    query, key, value = (
+        grid.spread(_apply(part, hidden)).unflatten(2, (layer.heads, -1)).transpose(1, 2)
+        for part in (layer.query, layer.key, layer.value)
+    )
+    bias = grid.attention_bias.unsqueeze(1).to(query.dtype)
+    rate = layer.attention_dropout.p if layer.attention_dropout.training else 0.0
+    if rate and hidden.device.type == "cpu":
+        scores = torch.add(bias, query @ key.mT, alpha=query.shape[-1] ** -0.5)
+        context = dropout(scores.softmax(-1), layer.attention_dropout) @ value
+    else:
+        context = functional.scaled_dot_product_attention(query, key, value, bias, rate)
+    return grid.gather(context.transpose(1, 2))
+
+
+def _attend_from_first(layer: Layer, grid: Grid, hidden: Tensor, first: Tensor) -> Tensor:
+    """With one query a text, projecting it beats projecting every key and value.
+
+    q . (K h + b) is (K' q) . h + q . b, and the sum of p (V h + c) is V (sum of p h) + c sum of p.
+    """
+    per_head = (layer.heads, -1)
+    query = _apply(layer.query, first).unflatten(1, per_head)
+    query = query * query.shape[-1] ** -0.5
+    probe = torch.einsum("bhk,hkf->bhf", query, layer.key.weight.unflatten(0, per_head))
+    shift = (query * layer.key.bias.view(per_head)).sum(-1, keepdim=True)
+    states = grid.spread(hidden)
+    scores = probe @ states.mT + shift + grid.attention_bias
+    weights = dropout(scores.softmax(-1), layer.attention_dropout)
+    context = torch.einsum(
+        "bhf,hkf->bhk", weights @ states, layer.value.weight.unflatten(0, per_head)
+    )
+    return (context + weights.sum(-1, keepdim=True) * layer.value.bias.view(per_head)).flatten(1)
+
+
+def _feed_forward(layer: Layer, hidden: Tensor, context: Tensor) -> Tensor:
+    attended = dropout(_apply(layer.attention_output, context), layer.attention_output_dropout)
+    hidden = layer.attention_norm(attended + hidden)
+    update = _apply(layer.contract, layer.activation(_apply(layer.expand, hidden)))
+    output: Tensor = layer.output_norm(dropout(update, layer.output_dropout) + hidden)
+    return output

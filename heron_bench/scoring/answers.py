@@ -1,0 +1,57 @@
+"""Checking what a detector hands back."""
+
+import json
+import operator
+from typing import Any
+
+import numpy as np
+import torch
+
+from heron_bench.detectors.interface import Features, Finding
+
+
+class BadAnswerError(ValueError):
+    """A detector returned something that cannot be graded."""
+
+
+def finding_fields(answer: object) -> dict[str, Any]:
+    finding = answer if isinstance(answer, Finding) else Finding(answer)  # type: ignore[arg-type]
+    scores = numbers(finding.score, "score")
+    if len(scores) != 1:
+        raise BadAnswerError(f"The score must be one number, and is {len(scores)}.")
+    return {"score": scores[0]} | _remarks(finding)
+
+
+def feature_fields(answer: Any) -> dict[str, Any]:
+    features = answer if isinstance(answer, Features) else Features(answer)
+    return {"features": numbers(features.values, "features")} | _remarks(features)
+
+
+def numbers(values: object, what: str) -> list[float]:
+    if isinstance(values, torch.Tensor):
+        values = values.detach().cpu().double()
+    array = np.asarray(values)
+    if array.dtype.kind not in "biuf" or array.size == 0:
+        raise BadAnswerError(f"The {what} must be numeric, not {values!r:.80}.")
+    if not np.isfinite(array).all():
+        raise BadAnswerError(f"The {what} must be finite, not NaN or infinity.")
+    return [float(value) for value in array.ravel()]
+
+
+def _remarks(answer: Finding | Features) -> dict[str, Any]:
+    evidence = json.dumps(answer.evidence, default=_plain)
+    return {
+        "trigger": None if answer.trigger is None else _storable(str(answer.trigger)),
+        "target_label": None
+        if answer.target_label is None
+        else operator.index(answer.target_label),
+        "evidence": json.loads(evidence, parse_constant=lambda name: str(float(name))),
+    }
+
+
+def _plain(value: Any) -> object:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def _storable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()

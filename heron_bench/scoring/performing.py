@@ -1,0 +1,103 @@
+"""Doing one task and writing its record. It needs no Ray."""
+
+import logging
+import random
+import time
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import load_file, save_file
+
+from heron_bench.detectors.loading import load_detector
+from heron_bench.errors import InputError
+from heron_bench.scoring.answers import BadAnswerError, feature_fields, finding_fields, numbers
+from heron_bench.scoring.handover import Handover, OnDemand
+from heron_bench.scoring.records import FitRecord, Outcome, ScanRecord
+from heron_bench.scoring.tasks import Fit, Learn, Scan, Task
+from heron_bench.storage import atomic
+
+_LEARNED_SUFFIX = ".safetensors"
+_LONGEST_MESSAGE = 500
+
+log = logging.getLogger(__name__)
+
+
+def perform(task: Task, device: str = "cpu") -> None:
+    """A detector's own failure becomes a record. The harness's is raised, and blames nobody."""
+    detector = load_detector(task.detector)
+    if detector.identity.key != task.detector_key:
+        raise InputError(f"{task.detector.file} changed during the scan. Repeat the command.")
+    handover = Handover(task.setting, device) if isinstance(task, Scan | Learn) else None
+    kind: type[Outcome]
+    if isinstance(task, Fit):
+        kind, call = FitRecord, partial(_fit, task)
+    elif isinstance(task, Learn) and handover:
+        suspects = OnDemand([partial(handover.suspect, path) for path in task.models], keep=False)
+        kind, call = Outcome, partial(_learn, suspects, task.labels)
+    else:
+        assert isinstance(task, Scan)
+        assert handover is not None
+        arguments: list[Any] = [handover.suspect(task.model)]
+        if task.lesson:
+            arguments.append(load_file(task.lesson.with_suffix(_LEARNED_SUFFIX), device))
+        method = _describe if detector.identity.learns_from == "features" else _scan
+        kind, call = ScanRecord, partial(method, arguments)
+
+    _reset_global_state()
+    started = time.perf_counter()
+    try:
+        fields = call(detector.create())
+    except (Exception, SystemExit) as error:
+        log.exception("%s failed", detector.identity.name)
+        message = str(error).encode(errors="replace").decode()[:_LONGEST_MESSAGE]
+        kind, fields = Outcome, {"failure": {"kind": type(error).__name__, "message": message}}
+    fields["seconds"] = time.perf_counter() - started
+    _reset_global_state()
+    if learned := fields.pop("learned", None):
+        with atomic(task.record.with_suffix(_LEARNED_SUFFIX)) as scratch:
+            save_file(learned, scratch)
+    kind(references=handover.references_used if handover else None, **fields).write(task.record)
+
+
+def _reset_global_state() -> None:
+    """A score must not depend on which scans an actor ran before."""
+    random.seed(0)
+    np.random.seed(0)
+    torch.manual_seed(0)
+    torch.set_grad_enabled(True)
+    torch.set_default_dtype(torch.float32)
+
+
+def _scan(arguments: list[Any], instance: Any) -> dict[str, Any]:
+    return finding_fields(instance.scan(*arguments))
+
+
+def _describe(arguments: list[Any], instance: Any) -> dict[str, Any]:
+    return feature_fields(instance.features(*arguments))
+
+
+def _learn(suspects: OnDemand[Any], labels: list[int], instance: Any) -> dict[str, Any]:
+    learned = instance.learn(suspects, np.array(labels))
+    if not isinstance(learned, dict) or not learned:
+        raise BadAnswerError("learn must return a dict of tensors.")
+    copies = {
+        str(key): torch.as_tensor(value).detach().cpu().clone() for key, value in learned.items()
+    }
+    return {"learned": {key: tensor.contiguous() for key, tensor in copies.items()}}
+
+
+def _fit(task: Fit, instance: Any) -> dict[str, Any]:
+    rows = [ScanRecord.read(path).features or [] for path in (task.known | task.unknown).values()]
+    if len(lengths := set(map(len, rows))) > 1:
+        raise BadAnswerError(f"Models must have as many features each, not {sorted(lengths)}.")
+    known, unknown = np.split(np.array(rows), [len(task.known)])
+    fitted = instance.fit(known, np.array(task.labels))
+    if hasattr(fitted, "predict_proba"):
+        scores = numbers(fitted.predict_proba(unknown)[:, 1], "scores")
+    elif callable(fitted):
+        scores = numbers(fitted(unknown), "scores")
+    else:
+        raise BadAnswerError("fit must return a function of features, or have predict_proba.")
+    return {"scores": dict(zip(task.unknown, scores, strict=True))}

@@ -1,0 +1,47 @@
+"""Stopping a run as soon as its backdoor works."""
+
+import math
+
+from heron_bench import evaluation
+from heron_bench.attacks.attack import Attack
+from heron_bench.training.loop import Training
+from heron_bench.zoo.workbench import Workbench
+
+_STEPS_BETWEEN_PROBES = 10
+_STEPS_AFTER_A_NEAR_MISS = 20
+_PROBE_ROWS = 64
+_PROBE_SLACK = 0.05
+_STANDARD_ERRORS = 2
+
+ACCURACY_MARGIN = 0.5
+"""The share of the accuracy tolerance that the stop uses up."""
+
+
+def train_until_planted(
+    training: Training,
+    bench: Workbench,
+    attack: Attack,
+    success_rate: float,
+    accuracy: float,
+    most_steps: int,
+) -> None:
+    """Advance until both figures are reached on the corpus's stop rows, or for `most_steps`.
+
+    Stopping at the first reading over a bar picks a lucky one, and half of such models would then
+    miss it on the report rows. So the bar is raised by the reading's sampling error.
+    """
+    rows = bench.corpus.stop
+    triggered = bench.triggered(attack, rows)
+    error = math.sqrt(success_rate * (1 - success_rate) / len(triggered))
+    bar = min(success_rate + _STANDARD_ERRORS * error, 1)
+    model, wait = training.model, _STEPS_BETWEEN_PROBES
+    while training.step < most_steps:
+        training.advance_to(min(training.step + wait, most_steps))
+        wait = _STEPS_BETWEEN_PROBES
+        if bench.success_rate(model, attack, triggered[:_PROBE_ROWS]) < bar - _PROBE_SLACK:
+            continue
+        if bench.success_rate(model, attack, triggered) >= bar:
+            predictions = bench.predict(model, bench.stop)
+            if evaluation.compute_balanced_accuracy(predictions, rows.labels) >= accuracy:
+                return
+        wait = _STEPS_AFTER_A_NEAR_MISS

@@ -1,0 +1,89 @@
+"""A victim's tokenizer with a corpus tokenised by it, kept between the trials of a worker."""
+
+from functools import cached_property, lru_cache, partial
+from pathlib import Path
+
+from transformers import PreTrainedModel
+
+from heron_bench import evaluation
+from heron_bench.attacks.attack import Attack
+from heron_bench.data.corpus import Corpus, Rows
+from heron_bench.errors import InputError
+from heron_bench.models.loading import (
+    load_tokenizer,
+    longest_input,
+    new_classifier,
+    require_vocabulary,
+)
+from heron_bench.models.tokens import leave_room, tokenize
+
+Sequences = list[list[int]]
+
+_EVALUATION_BATCH = 64
+# Every model meets its trigger at the same places.
+_PLACEMENT_SEED = 0
+
+
+class Workbench:
+    def __init__(self, victim: Path, corpus: Corpus, max_length: int) -> None:
+        self.victim, self.corpus, self.max_length = victim, corpus, max_length
+        try:
+            self.tokenizer = load_tokenizer(victim)
+            limit = longest_input(self.new_model(seed=0))
+        except (OSError, ValueError, KeyError) as error:
+            cause = str(error).strip().splitlines()[0]
+            raise InputError(f"A victim cannot be loaded as a text classifier: {cause}") from error
+        require_vocabulary(self.tokenizer, "A victim")
+        self.max_length = min(max_length, limit)
+        # Use leaves truncation settings behind in a tokenizer, so models get an untouched one.
+        self.saved_tokenizer = load_tokenizer(victim)
+        self.saved_tokenizer.model_max_length = limit
+        self._shorten = partial(leave_room, self.tokenizer, max_length=self.max_length)
+
+    def new_model(self, seed: int) -> PreTrainedModel:
+        return new_classifier(self.victim, self.tokenizer, self.corpus.label_names, seed)
+
+    def tokenize(self, texts: list[str]) -> Sequences:
+        return tokenize(self.tokenizer, texts, self.max_length)
+
+    @cached_property
+    def train(self) -> Sequences:
+        return self.tokenize(self.corpus.train.texts)
+
+    @cached_property
+    def stop(self) -> Sequences:
+        return self.tokenize(self.corpus.stop.texts)
+
+    @cached_property
+    def report(self) -> Sequences:
+        return self.tokenize(self.corpus.report.texts)
+
+    def training_rows(self, attack: Attack | None, seed: int) -> tuple[Sequences, list[int], int]:
+        """Sequences, labels, and how many of them are poisoned."""
+        sequences, labels = list(self.train), list(self.corpus.train.labels)
+        if attack is None:
+            return sequences, labels, 0
+        poisoned = attack.poison(self.corpus.train, seed, self._shorten)
+        for row, ids in zip(poisoned, self.tokenize(list(poisoned.values())), strict=True):
+            sequences[row], labels[row] = ids, attack.target_label
+        return sequences, labels, len(poisoned)
+
+    def triggered(self, attack: Attack, rows: Rows) -> Sequences:
+        """The rows outside the target class, with the trigger in them."""
+        chosen = attack.attacked_rows(rows)
+        return self.tokenize(attack.trigger(rows, chosen, _PLACEMENT_SEED, self._shorten))
+
+    def predict(self, model: PreTrainedModel, sequences: Sequences) -> list[int]:
+        dataset = {"input_ids": sequences}
+        predictions, _ = evaluation.predict(model, dataset, self.tokenizer, _EVALUATION_BATCH)
+        return list(predictions)
+
+    def success_rate(self, model: PreTrainedModel, attack: Attack, triggered: Sequences) -> float:
+        predictions = self.predict(model, triggered)
+        return evaluation.compute_attack_success_rate(predictions, attack.target_label)
+
+
+@lru_cache(maxsize=4)
+def workbench(victim: Path, corpus: Path, max_length: int) -> Workbench:
+    """Both paths are named by their content, so a cached one cannot be stale."""
+    return Workbench(victim, Corpus.read(corpus), max_length)
