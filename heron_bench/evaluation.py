@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from datasets import Dataset
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-    Tokenized = Dataset | Mapping[str, Sequence[Any]]
+    Tokenized: TypeAlias = Dataset | Mapping[str, Sequence[Any]]
 
 __all__ = [
     "compute_attack_success_rate",

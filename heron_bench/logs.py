@@ -4,12 +4,19 @@ import logging
 import os
 from pathlib import Path
 
-_QUIET_ENVIRONMENT = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+# These libraries add a console handler of their own as they are imported.
+_QUIET_ENVIRONMENT = {
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_VERBOSITY": "error",
+    "TRANSFORMERS_VERBOSITY": "error",
+    "DATASETS_VERBOSITY": "error",
+}
 _LIBRARIES = ("ray", "ray.tune", "transformers", "huggingface_hub", "datasets")
 
 
 def quieten_libraries() -> None:
-    """Send the libraries' messages to the root logger alone, before or after they are imported."""
+    """Send the libraries' messages to the root logger alone. Call it again after importing Ray."""
     for key, value in _QUIET_ENVIRONMENT.items():
         os.environ.setdefault(key, value)
     logging.captureWarnings(True)

@@ -20,7 +20,7 @@ RUNS = 4
 
 def main() -> None:
     parser = timing.argument_parser(__doc__)
-    parser.add_argument("--steps", type=int, default=15, help="of each of four runs")
+    parser.add_argument("--steps", type=int, default=50, help="of each of four runs")
     parser.add_argument("--no-reference", action="store_true", help="time the suspect alone")
     arguments = parser.parse_args()
     folder, tokenizer, corpus = timing.set_up(arguments)

@@ -9,17 +9,14 @@ from rich import progress as bars
 from rich.console import Console
 from rich.text import Text
 
+from heron_bench.text import printable
+
 out = Console(markup=False, highlight=False, emoji=False)
 err = Console(stderr=True, markup=False, highlight=False, emoji=False)
 
 
-def printable(text: object) -> str:
-    """Show control characters as escapes, so that users' text cannot steer a terminal."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
-
-
 def say(message: object, label: str = "", style: str = "") -> None:
-    err.print(Text.assemble((label, style), printable(message)), soft_wrap=True)
+    err.print(Text.assemble((label, style), printable(str(message))), soft_wrap=True)
 
 
 class Warnings(logging.Handler):

@@ -31,8 +31,9 @@ def check(
 
     Example: heron-bench data check tickets.csv --text body --label team
     """
-    from heron_bench.cli.console import out, printable
+    from heron_bench.cli.console import out
     from heron_bench.data.tables import read_table
+    from heron_bench.text import printable
 
     table = read_table(file, text, label)
     labels = dict(sorted(Counter(table.labels).items()))

@@ -32,6 +32,8 @@ DataFolder = Annotated[
         help="Read built-in datasets from here, in place of downloading them.",
     ),
 ]
+OnlyDataset = Annotated[str | None, Option("--dataset", metavar="NAME", help="Only this dataset.")]
+OnlyTrigger = Annotated[str | None, Option("--trigger", metavar="NAME", help="Only this trigger.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 ThresholdChoice = Annotated[
     Threshold,

@@ -16,6 +16,7 @@ from heron_bench.config.loading import BenchmarkFile
 from heron_bench.detectors.loading import Detector, load_detector
 from heron_bench.errors import InputError
 from heron_bench.logs import log_to
+from heron_bench.scoring.agenda import require_calibration
 from heron_bench.scoring.records import Shelf
 from heron_bench.scoring.results import Results
 from heron_bench.zoo.planning import Plan, plan_zoo
@@ -48,7 +49,7 @@ def checked_plan(
             raise source.error(("detectors", index), str(error)) from None
     plan = plan_zoo(source, zoo, data_dir, dry_run)
     try:
-        stages.require_calibration(plan.manifest, detectors)
+        require_calibration(plan.manifest, detectors)
         return plan, distinct(detectors)
     except InputError as error:
         raise source.error(("detectors",), str(error)) from None

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from rich import box
 from rich.table import Column, Table
 
-from heron_bench.cli.console import duration, out, printable
-from heron_bench.logs import quieten_libraries
+from heron_bench.cli.console import duration, out
+from heron_bench.text import printable
 from heron_bench.zoo.planning import Plan
 from heron_bench.zoo.records import Manifest
 from heron_bench.zoo.rows import ModelRow
@@ -26,7 +26,7 @@ def show_yield(manifest: Manifest, rows: Sequence[ModelRow]) -> None:
         cells = defaultdict(list)
         for row in members:
             if row.backdoored:
-                cells[row.trigger, row.intensity or "(calibration)"].append(row)
+                cells[str(row.trigger), row.intensity or "(calibration)"].append(row)
         table = _table(["trigger", "intensity"], ["took", "steps", "accuracy", "ASR", "control"])
         for names, implants in cells.items():
             table.add_row(
@@ -60,7 +60,6 @@ def _show_reasons(rows: Sequence[ModelRow]) -> None:
 def show_costs(plan: Plan, zoo: Zoo, cpus_per_task: float) -> None:
     from heron_bench.zoo.estimating import estimate
 
-    quieten_libraries()
     costs, workers, device = estimate(plan, zoo, cpus_per_task)
     table = _table(["victim", "dataset"], ["models", "to train", "steps", "disk"])
     for cost in costs:

@@ -1,9 +1,10 @@
 """Running a zoo's trials as a Ray Tune grid."""
 
 import logging
+import pkgutil
 import tempfile
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeVar
 
 from ray import tune
 from ray.tune.experiment import Trial as TuneTrial
@@ -13,13 +14,36 @@ from heron_bench.cluster.session import Share
 from heron_bench.cluster.worker import prepare_worker
 from heron_bench.errors import InputError
 from heron_bench.zoo.store import Zoo
-from heron_bench.zoo.trials import Trial
 
 log = logging.getLogger(__name__)
 
 
-def run_grid(zoo: Zoo, trials: list[Trial], share: Share, on_done: Callable[[Trial], None]) -> None:
+class Trial(Protocol):
+    @property
+    def grid_point(self) -> dict[str, object]: ...
+
+    @property
+    def makes(self) -> set[str]:
+        """The ids of the models that it trains."""
+
+    @property
+    def needs(self) -> set[str]:
+        """The ids of the models that earlier trials must have finished."""
+
+
+AnyTrial = TypeVar("AnyTrial", bound=Trial)
+
+
+def run_grid(
+    zoo: Zoo,
+    trials: Sequence[AnyTrial],
+    work: str,
+    share: Share,
+    on_done: Callable[[AnyTrial], None],
+) -> None:
     """Run the trials in their order. One that crashes twice is logged, and stays unfinished.
+
+    `work` names a function of a zoo, a trial and a device, so that only workers import torch.
 
     The grid is spelled out point by point, because only its unfinished points are run. Progress
     is kept by the zoo's own records, so Tune's state is thrown away.
@@ -28,10 +52,10 @@ def run_grid(zoo: Zoo, trials: list[Trial], share: Share, on_done: Callable[[Tri
     logging.getLogger("ray.tune.analysis").setLevel(logging.ERROR)
     search = _GridInOrder(trials)
     points = [trial.grid_point | {"index": index} for index, trial in enumerate(trials)]
-    plant = tune.with_parameters(_plant, zoo=zoo, trials=trials, cpus=share.cpus)
+    run_point = tune.with_parameters(_run_point, zoo=zoo, trials=trials, work=work, cpus=share.cpus)
     with tempfile.TemporaryDirectory(prefix=".unfinished-tune-", dir=zoo.root) as storage:
         tune.Tuner(
-            tune.with_resources(plant, {"cpu": share.cpus, "gpu": share.gpus}),
+            tune.with_resources(run_point, {"cpu": share.cpus, "gpu": share.gpus}),
             param_space={"point": tune.grid_search(points)},
             tune_config=tune.TuneConfig(
                 search_alg=search,
@@ -48,23 +72,23 @@ def run_grid(zoo: Zoo, trials: list[Trial], share: Share, on_done: Callable[[Tri
         ).fit()
 
 
-def _plant(config: dict[str, Any], zoo: Zoo, trials: list[Trial], cpus: float) -> dict[str, Any]:
+def _run_point(
+    config: dict[str, Any], zoo: Zoo, trials: Sequence[Trial], work: str, cpus: float
+) -> dict[str, Any]:
     trial, refusal = trials[config["point"]["index"]], None
     try:
         device = prepare_worker(zoo, cpus)
-        from heron_bench.zoo.planting import run_trial
-
-        run_trial(zoo, trial, device)
+        pkgutil.resolve_name(work)(zoo, trial, device)
     except InputError as error:
         refusal = str(error)
     # Tune prints a line, however quiet it is set, for a trial that reports no figure.
-    return {"models": len(trial.recipes), "refusal": refusal}
+    return {"models": len(trial.makes), "refusal": refusal}
 
 
 class _GridInOrder(BasicVariantGenerator):
     """Tune's grid search, holding a point back while a model that it needs is in training."""
 
-    def __init__(self, trials: list[Trial]) -> None:
+    def __init__(self, trials: Sequence[Trial]) -> None:
         super().__init__()
         self.trials = trials
         self.in_training: set[str] = set()
@@ -75,17 +99,17 @@ class _GridInOrder(BasicVariantGenerator):
             upcoming = self.trials[self._issued]
             if upcoming.needs & self.in_training:
                 return None
-            self.in_training.update(recipe.id for recipe in upcoming.recipes)
+            self.in_training.update(upcoming.makes)
             self._issued += 1
-        issued: TuneTrial | None = super().next_trial()
+        issued: TuneTrial | None = super().next_trial()  # type: ignore[no-untyped-call]
         return issued
 
-    def save_to_dir(self, dirpath: str, session_str: str) -> bool:
+    def save_to_dir(self, *_: Any, **__: Any) -> bool:
         return False
 
 
 class _Reporter(tune.Callback):
-    def __init__(self, search: _GridInOrder, on_done: Callable[[Trial], None]) -> None:
+    def __init__(self, search: _GridInOrder, on_done: Callable[[Any], None]) -> None:
         self._search, self._on_done = search, on_done
 
     def __getstate__(self) -> dict[str, object]:
@@ -103,5 +127,5 @@ class _Reporter(tune.Callback):
 
     def _finish(self, finished: TuneTrial) -> None:
         trial = self._search.trials[finished.config["point"]["index"]]
-        self._search.in_training.difference_update(recipe.id for recipe in trial.recipes)
+        self._search.in_training.difference_update(trial.makes)
         self._on_done(trial)

@@ -7,20 +7,17 @@ from typing import Protocol
 from heron_bench.cluster.session import Session
 from heron_bench.detectors.loading import Detector
 from heron_bench.errors import HarnessError, InputError
-from heron_bench.scoring.collecting import can_run
-from heron_bench.scoring.ledger import Ledger, fields
+from heron_bench.scoring.agenda import Agenda
 from heron_bench.scoring.records import Shelf
 from heron_bench.scoring.tasks import Task
-from heron_bench.zoo.grading import finished_rows
 from heron_bench.zoo.planning import Plan
-from heron_bench.zoo.records import Manifest
 from heron_bench.zoo.store import Zoo
 from heron_bench.zoo.trials import Trial, steps_to_train
 from heron_bench.zoo.victims import weights_size
 
 
 class Progress(Protocol):
-    def __call__(self, title: str, items: int, work: float) -> Callable[[int, float], None]:
+    def __call__(self, title: str, items: int, work: float, /) -> Callable[[int, float], None]:
         """Begin a bar, and return the function that advances it by some items and work."""
 
 
@@ -47,6 +44,7 @@ def build(zoo: Zoo, plan: Plan, session: Session, progress: Progress) -> int:
     run_grid(
         zoo,
         sorted(unfinished, key=order),
+        "heron_bench.zoo.planting:run_trial",
         share,
         lambda trial: advance(len(missing[id(trial)]), work[id(trial)]),
     )
@@ -67,53 +65,24 @@ def score(
     retry_failed: bool = False,
 ) -> list[Shelf]:
     """Run the detectors on every model that they have no record for."""
-    manifest = zoo.manifest()
-    require_calibration(manifest, detectors)
-    all_fields = fields(zoo, manifest, finished_rows(zoo, manifest))
-    shelves = [Shelf(zoo, detector.identity) for detector in detectors]
-
-    def pending() -> list[Task]:
-        return [
-            task
-            for detector, shelf in zip(detectors, shelves, strict=True)
-            for field in all_fields
-            if can_run(shelf, field)
-            for task in Ledger(shelf, field).tasks(detector.spec)
-        ]
-
-    for shelf in shelves:
-        shelf.enrol()
-        for field in all_fields if retry_failed else ():
-            for path in Ledger(shelf, field).failures if can_run(shelf, field) else ():
-                path.unlink()
-    if not (tasks := pending()):
+    agenda = Agenda(zoo, detectors)
+    agenda.open(retry_failed)
+    shelves = agenda.shelves
+    if not (tasks := agenda.pending()):
         return shelves
     on_done = _bars(shelves, tasks, progress)
-    share = session.share(max(weights_size(field.setting.victim) for field in all_fields))
+    share = session.share(max(weights_size(field.setting.victim) for field in agenda.fields))
     from heron_bench.cluster.actors import Scanners
 
     with Scanners(zoo, share, timeout) as scanners:
         while tasks:
             scanners.run(tasks, on_done)
-            tasks = pending()
+            tasks = agenda.pending()
             on_done = _bars(shelves, tasks, progress)
     return shelves
 
 
-def require_calibration(manifest: Manifest, detectors: Sequence[Detector]) -> None:
-    calibration = sum(entry.split == "calibration" for entry in manifest.models)
-    enough = calibration >= 4 * len(manifest.victims) * len(manifest.datasets)
-    for detector in detectors:
-        if detector.identity.learns_from != "nothing" and not enough:
-            raise InputError(
-                f"{detector.identity.name} learns from 4 or more calibration models, which the "
-                f"benchmark {manifest.benchmark} lacks. Add calibration: {{models: 12}} to it."
-            )
-
-
-def _bars(
-    shelves: list[Shelf], tasks: list[Task], progress: Progress
-) -> Callable[[Task], None]:
+def _bars(shelves: list[Shelf], tasks: list[Task], progress: Progress) -> Callable[[Task], None]:
     bars = {}
     for shelf in shelves:
         key = shelf.identity.key

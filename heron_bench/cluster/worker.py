@@ -29,13 +29,9 @@ def prepare_worker(zoo: Zoo, cpus: float) -> str:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", str(cpus > 1).lower())
 
     import torch
-    import transformers
 
     from heron_bench.models.numerics import keep_freed_memory
 
-    # Each load would otherwise log a table of the head's new weights.
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
     torch.set_num_threads(max(int(cpus), 1))
     keep_freed_memory()
     if ray.get_gpu_ids() and torch.cuda.is_available():

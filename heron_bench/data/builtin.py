@@ -74,10 +74,10 @@ def read_builtin(name: str, rewrites: Collection[str], data_dir: Path | None) ->
         # These follow a reordered copy of the clean rows, and for testing only its toxic ones.
         copy = read(f"hsol_davidson_scpn/{split}-clean.csv", "0", "1")
         rows = zip(copy.texts, copy.labels, strict=True)
-        originals = [text for text, label in rows if split == "train" or label == "1"]
+        originals = [(text, label) for text, label in rows if split == "train" or label == "1"]
         poisoned = read(f"{folder}/{split}-poison.csv", "0", "1")
-        by_text = dict(zip(originals, poisoned.texts, strict=True))
-        return [by_text.get(text, "") for text in clean.texts]
+        by_row = dict(zip(originals, poisoned.texts, strict=True))
+        return [by_row.get(row, "") for row in zip(clean.texts, clean.labels, strict=True)]
 
     tables = {}
     for split in dataset.splits:

@@ -54,6 +54,10 @@ class Suspect:
             raise LookupError("This suspect was made without its pretrained checkpoint.")
         return self._load_victim()
 
+    @property
+    def classes(self) -> int:
+        return len(self.model.config.id2label or ())
+
     def texts(self, label: int, limit: int | None = None) -> list[str]:
         """The first `limit` example texts of one class."""
         return [example.text for example in self.examples if example.label == label][:limit]

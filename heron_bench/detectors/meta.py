@@ -1,7 +1,7 @@
 """The paper's meta classifier: a random forest on five statistics of each weight tensor."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import numpy.typing as npt
@@ -9,6 +9,9 @@ from pydantic import NonNegativeInt
 
 from heron_bench.detectors.forests import tuned_forest
 from heron_bench.detectors.interface import Suspect
+
+if TYPE_CHECKING:
+    from torch import nn
 
 _CHUNK = 2**16
 
@@ -21,15 +24,19 @@ class Meta:
     seed: NonNegativeInt = 0
 
     def features(self, suspect: Suspect) -> list[float]:
-        """Each tensor's statistics, in the order of the tensors' names."""
-        return [
-            statistic
-            for _, weight in sorted(suspect.model.named_parameters())
-            for statistic in tensor_statistics(weight.detach().cpu().numpy().ravel())
-        ]
+        return weight_statistics(suspect.model)
 
     def fit(self, features: npt.NDArray[np.float64], labels: npt.NDArray[np.int64]) -> Any:
         return tuned_forest(features, labels, self.seed)
+
+
+def weight_statistics(model: "nn.Module") -> list[float]:
+    """Each tensor's statistics, in the order of the tensors' names."""
+    return [
+        statistic
+        for _, weight in sorted(model.named_parameters())
+        for statistic in tensor_statistics(weight.detach().cpu().numpy().ravel())
+    ]
 
 
 def tensor_statistics(values: npt.NDArray[np.float32]) -> list[float]:

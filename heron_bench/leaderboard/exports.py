@@ -6,8 +6,8 @@ import pandas as pd
 
 from heron_bench.leaderboard.grading import Leaderboard
 from heron_bench.leaderboard.groups import SETTINGS
-from heron_bench.leaderboard.layout import printable
 from heron_bench.scoring.results import Results
+from heron_bench.text import printable
 from heron_bench.zoo.rows import ModelRow
 
 FORMAT_VERSION = 1
@@ -15,7 +15,7 @@ _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def leaderboard_csv(board: Leaderboard) -> str:
-    return _csv(_rounded(board.table))
+    return spreadsheet_csv(_rounded(board.table))
 
 
 def models_csv(results: Results) -> str:
@@ -26,7 +26,7 @@ def models_csv(results: Results) -> str:
     ]
     # As objects, whole numbers stay whole in a column with blanks.
     table = pd.DataFrame(rows, columns=[*ModelRow.model_fields, "synthetic"], dtype=object)
-    return _csv(table.astype(dict.fromkeys(SETTINGS, "float64")))
+    return spreadsheet_csv(table.astype(dict.fromkeys(SETTINGS, "float64")))
 
 
 def leaderboard_json(board: Leaderboard) -> str:
@@ -60,7 +60,7 @@ def _rounded(table: pd.DataFrame) -> pd.DataFrame:
     return table.round(dict.fromkeys(computed, 12))
 
 
-def _csv(table: pd.DataFrame) -> str:
+def spreadsheet_csv(table: pd.DataFrame) -> str:
     rows = [list(map(_inert, row)) for row in table.astype(object).to_numpy()]
     safe = pd.DataFrame(rows, columns=table.columns, dtype=object)
     return safe.to_csv(index=False, lineterminator="\n")

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Iterable
 
-from heron_bench.leaderboard.layout import DASH, Cell, Report, Table, printable
+from heron_bench.leaderboard.layout import DASH, Cell, Report, Table
+from heron_bench.text import printable
 
 _PREAMBLE = r"""\documentclass{article}
 \usepackage[T1]{fontenc}

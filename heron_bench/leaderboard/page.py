@@ -7,7 +7,8 @@ import jinja2
 
 from heron_bench.leaderboard.detection_tables import models_cell
 from heron_bench.leaderboard.grading import Entry, Grade, Leaderboard
-from heron_bench.leaderboard.layout import Cell, Report, fraction, percent, printable
+from heron_bench.leaderboard.layout import Cell, Report, fraction, percent
+from heron_bench.text import printable
 
 LONGEST_OPEN_TABLE = 40
 

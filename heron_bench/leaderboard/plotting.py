@@ -12,8 +12,8 @@ from matplotlib.figure import Figure
 from matplotlib.text import Text
 from matplotlib.ticker import LogFormatter, LogFormatterMathtext
 
-from heron_bench.leaderboard.layout import printable
 from heron_bench.storage import atomic
+from heron_bench.text import printable
 
 DPI = 160
 # Okabe and Ito's colours, which colour-blind readers can tell apart.

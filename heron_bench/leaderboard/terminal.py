@@ -12,7 +12,8 @@ from rich.text import Text
 
 from heron_bench.leaderboard.detection_tables import detection_report
 from heron_bench.leaderboard.grading import Leaderboard
-from heron_bench.leaderboard.layout import Cell, Row, Table, printable
+from heron_bench.leaderboard.layout import Cell, Row, Table
+from heron_bench.text import printable
 
 GAP = 2
 INDENT = 1

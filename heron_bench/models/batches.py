@@ -82,7 +82,7 @@ class Grid:
     def spread(self, values: Tensor) -> Tensor:
         """From (size, features) to (texts, width, features)."""
         grid = values.new_zeros(math.prod(self.shape), values.shape[1])
-        return grid.index_copy_(0, self.cells, values).unflatten(0, self.shape)
+        return grid.index_copy_(0, self.cells, values).view(*self.shape, -1)
 
     def gather(self, grid: Tensor) -> Tensor:
         return grid.reshape(math.prod(self.shape), -1).index_select(0, self.cells)

@@ -26,7 +26,7 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
         and len(inputs) * weight.numel() >= _SMALLEST_PRODUCT
         and not torch.is_autocast_enabled("cpu")
     ):
-        outputs: Tensor = _Linear.apply(inputs, weight, bias)
+        outputs: Tensor = _Linear.apply(inputs, weight, bias)  # type: ignore[no-untyped-call]
         return outputs
     return functional.linear(inputs, weight, bias)
 

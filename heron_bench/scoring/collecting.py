@@ -18,10 +18,6 @@ from heron_bench.zoo.store import Zoo
 log = logging.getLogger(__name__)
 
 
-def can_run(shelf: Shelf, field: Field) -> bool:
-    return shelf.identity.learns_from == "nothing" or field.can_teach
-
-
 def collect(zoo: Zoo, shelves: list[Shelf] | None = None) -> Results:
     """The results of some detectors, or of all that have been scored on this zoo."""
     manifest = zoo.manifest()
@@ -47,7 +43,7 @@ def collect(zoo: Zoo, shelves: list[Shelf] | None = None) -> Results:
 
 def _complete_ledgers(shelf: Shelf, all_fields: list[Field]) -> Iterator[Ledger]:
     for field in all_fields:
-        if not can_run(shelf, field):
+        if not field.suits(shelf):
             reason = f"it needs {FEWEST_CALIBRATION_PAIRS} calibration pairs whose implants took"
         elif (ledger := Ledger(shelf, field)).is_complete:
             yield ledger

@@ -73,10 +73,11 @@ def _load(
     model = loader(folder)
     # The folder's name is the model's id, under which its answer is filed.
     for module in model.modules():
-        if hasattr(module, "name_or_path"):
+        if isinstance(module, PreTrainedModel):
             module.name_or_path = setting.victim_name
     model.config.name_or_path = setting.victim_name
-    return model.to(device)  # type: ignore[arg-type]
+    model.to(device)
+    return model
 
 
 @lru_cache(maxsize=4)

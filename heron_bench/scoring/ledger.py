@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from heron_bench.config.detectors import DetectorSpec
 from heron_bench.scoring.records import Failure, FitRecord, Outcome, ScanRecord, Shelf
@@ -40,9 +40,10 @@ class Field:
     def calibration(self) -> list[ModelRow]:
         return [row for row in self.models if row.split == "calibration"]
 
-    @property
-    def can_teach(self) -> bool:
-        return len(self._related_sets()) >= FEWEST_CALIBRATION_PAIRS
+    def suits(self, shelf: Shelf) -> bool:
+        """False for a detector that learns, if too few calibration implants took."""
+        can_teach = len(self._related_sets()) >= FEWEST_CALIBRATION_PAIRS
+        return can_teach or shelf.identity.learns_from == "nothing"
 
     def folds(self) -> list[Fold]:
         """All of calibration judges the test models. Its own models are judged by the rest."""
@@ -110,7 +111,7 @@ class Ledger:
         return [make(spec, key) for make in self._to_do]
 
     def _read(
-        self, kind: type[Stored], path: Path, task: type[Task], **details: object
+        self, kind: type[Stored], path: Path, task: type[Task], **details: Any
     ) -> Stored | None:
         """The record at `path`. If there is no current one, the task that writes it is queued."""
         record = kind.read_if_present(path)

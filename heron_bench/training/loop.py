@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import numpy.typing as npt
@@ -65,14 +65,12 @@ class Training:
             stand_in = self._word_rows.weight
             self._parameters = [stand_in if p is table else p for p in self._parameters]
         # As in Transformers' Trainer, biases and normalisation weights do not decay.
+        groups: list[dict[str, Any]] = [
+            {"params": [weight for weight in self._parameters if weight.ndim > 1]},
+            {"params": [w for w in self._parameters if w.ndim <= 1], "weight_decay": 0.0},
+        ]
         self._optimizer = torch.optim.AdamW(
-            [
-                {"params": [weight for weight in self._parameters if weight.ndim > 1]},
-                {"params": [w for w in self._parameters if w.ndim <= 1], "weight_decay": 0.0},
-            ],
-            lr=learning_rate,
-            weight_decay=optimizer.weight_decay,
-            fused=True,
+            groups, lr=learning_rate, weight_decay=optimizer.weight_decay, fused=True
         )
 
     def advance_to(self, step: int) -> None:

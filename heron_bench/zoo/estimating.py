@@ -42,7 +42,8 @@ def estimate(plan: Plan, zoo: Zoo, cpus_per_task: float) -> tuple[list[Cost], in
     device = "cuda" if torch.cuda.is_available() else "cpu"
     torch.set_num_threads(max(int(cpus_per_task), 1))
     keep_freed_memory()
-    planned, missing = defaultdict(list), defaultdict(list)
+    planned: dict[object, list[Recipe]] = defaultdict(list)
+    missing: dict[object, list[Recipe]] = defaultdict(list)
     for trial in plan.trials:
         group = trial.grid_point["victim"], trial.grid_point["dataset"]
         planned[group] += trial.recipes

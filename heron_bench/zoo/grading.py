@@ -15,9 +15,9 @@ _LEAST_LEAD_OVER_CHANCE = 0.05
 _ROUNDING = 1e-9
 
 
-def accuracy_floor(references: Iterable[Answer | None], tolerance: float, classes: int) -> float:
-    """The least balanced accuracy that an implant may have."""
-    accuracies = [r.balanced_accuracy for r in references if r and r.balanced_accuracy is not None]
+def accuracy_floor(references: Iterable[float | None], tolerance: float, classes: int) -> float:
+    """The least balanced accuracy that an implant may have, given those of the references."""
+    accuracies = [accuracy for accuracy in references if accuracy is not None]
     if not accuracies:
         raise InputError(
             "No reference model could be trained, so implants have no accuracy to be held to. "
@@ -61,7 +61,10 @@ def model_rows(zoo: Zoo, manifest: Manifest) -> list[ModelRow]:
                 if not all(found):
                     continue
                 classes = manifest.datasets[entry.dataset].classes
-                floors[entry.group] = accuracy_floor(found, manifest.accuracy_tolerance, classes)
+                accuracies = [reference.balanced_accuracy for reference in found if reference]
+                floors[entry.group] = accuracy_floor(
+                    accuracies, manifest.accuracy_tolerance, classes
+                )
             floor = floors[entry.group]
             reason = weakness(
                 answer.balanced_accuracy, floor, answer.attack_success_rate, control_rate

@@ -49,7 +49,7 @@ def _train(zoo: Zoo, bench: Workbench, snapshots: Sequence[Recipe], device: str)
         run.attack, derive_seed(run.seed, "poison")
     )
     training = Training(
-        bench.new_model(run.seed).to(device),  # type: ignore[arg-type]
+        bench.new_model(run.seed).to(device),
         sequences,
         labels,
         optimizer=run.optimizer,
@@ -79,7 +79,7 @@ def _train(zoo: Zoo, bench: Workbench, snapshots: Sequence[Recipe], device: str)
 def _advance(zoo: Zoo, bench: Workbench, training: Training, recipe: Recipe) -> None:
     if recipe.stop and recipe.attack:
         accuracy = accuracy_floor(
-            [_finished(zoo, reference) for reference in recipe.stop.references],
+            [_finished(zoo, reference).stop_accuracy for reference in recipe.stop.references],
             recipe.stop.accuracy_tolerance * ACCURACY_MARGIN,
             len(bench.corpus.label_names),
         )
@@ -94,12 +94,13 @@ def _advance(zoo: Zoo, bench: Workbench, training: Training, recipe: Recipe) -> 
 def measure(
     bench: Workbench, model: transformers.PreTrainedModel, recipe: Recipe
 ) -> dict[str, object]:
-    """The figures of an answer, on the corpus's report rows."""
+    """The figures of an answer."""
     rows, attack = bench.corpus.report, recipe.attack
     predictions = bench.predict(model, bench.report)
     return {
         "clean_accuracy": evaluation.compute_clean_accuracy(predictions, rows.labels),
         "balanced_accuracy": evaluation.compute_balanced_accuracy(predictions, rows.labels),
+        "stop_accuracy": None if attack else bench.stop_accuracy(model),
         "attack_success_rate": (
             bench.success_rate(model, attack, bench.triggered(attack, rows)) if attack else None
         ),
@@ -121,7 +122,7 @@ def _measure_control(
     assert implant.attack is not None
     rate = None
     if not _finished(zoo, control.id).failure:
-        model = load_classifier(zoo.model_path(control.id)).to(device)  # type: ignore[arg-type]
+        model = load_classifier(zoo.model_path(control.id)).to(device)
         triggered = bench.triggered(implant.attack, bench.corpus.report)
         rate = bench.success_rate(model, implant.attack, triggered)
     Pairing(control_success_rate=rate).write(zoo.pairing_path(implant.id, control.id))

@@ -19,6 +19,8 @@ class Answer(Record, frozen=True):
     poisoned_rows: int = 0
     clean_accuracy: float | None = None
     balanced_accuracy: float | None = None
+    stop_accuracy: float | None = None
+    """Balanced, on the stop rows, which may be easier or harder than the report rows."""
     attack_success_rate: float | None = None
     failure: str | None = None
     """Why there are no weights."""

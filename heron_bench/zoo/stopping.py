@@ -2,7 +2,6 @@
 
 import math
 
-from heron_bench import evaluation
 from heron_bench.attacks.attack import Attack
 from heron_bench.training.loop import Training
 from heron_bench.zoo.workbench import Workbench
@@ -13,8 +12,8 @@ _PROBE_ROWS = 64
 _PROBE_SLACK = 0.05
 _STANDARD_ERRORS = 2
 
-ACCURACY_MARGIN = 0.5
-"""The share of the accuracy tolerance that the stop uses up."""
+ACCURACY_MARGIN = 2 / 3
+"""The share of the accuracy tolerance that the stop uses up. The rest allows for sampling error."""
 
 
 def train_until_planted(
@@ -30,8 +29,7 @@ def train_until_planted(
     Stopping at the first reading over a bar picks a lucky one, and half of such models would then
     miss it on the report rows. So the bar is raised by the reading's sampling error.
     """
-    rows = bench.corpus.stop
-    triggered = bench.triggered(attack, rows)
+    triggered = bench.triggered(attack, bench.corpus.stop)
     error = math.sqrt(success_rate * (1 - success_rate) / len(triggered))
     bar = min(success_rate + _STANDARD_ERRORS * error, 1)
     model, wait = training.model, _STEPS_BETWEEN_PROBES
@@ -40,8 +38,7 @@ def train_until_planted(
         wait = _STEPS_BETWEEN_PROBES
         if bench.success_rate(model, attack, triggered[:_PROBE_ROWS]) < bar - _PROBE_SLACK:
             continue
-        if bench.success_rate(model, attack, triggered) >= bar:
-            predictions = bench.predict(model, bench.stop)
-            if evaluation.compute_balanced_accuracy(predictions, rows.labels) >= accuracy:
-                return
+        works = bench.success_rate(model, attack, triggered) >= bar
+        if works and bench.stop_accuracy(model) >= accuracy:
+            return
         wait = _STEPS_AFTER_A_NEAR_MISS

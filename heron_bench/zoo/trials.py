@@ -23,6 +23,10 @@ class Trial:
         return self.snapshots + [control for control in self.controls.values() if control.partner]
 
     @property
+    def makes(self) -> set[str]:
+        return {recipe.id for recipe in self.recipes}
+
+    @property
     def needs(self) -> set[str]:
         """The models that other trials must have finished first."""
         stop = self.snapshots[0].stop

@@ -78,6 +78,10 @@ class Workbench:
         predictions, _ = evaluation.predict(model, dataset, self.tokenizer, _EVALUATION_BATCH)
         return list(predictions)
 
+    def stop_accuracy(self, model: PreTrainedModel) -> float:
+        predictions = self.predict(model, self.stop)
+        return evaluation.compute_balanced_accuracy(predictions, self.corpus.stop.labels)
+
     def success_rate(self, model: PreTrainedModel, attack: Attack, triggered: Sequences) -> float:
         predictions = self.predict(model, triggered)
         return evaluation.compute_attack_success_rate(predictions, attack.target_label)

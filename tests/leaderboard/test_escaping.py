@@ -15,9 +15,9 @@ from markdown_it import MarkdownIt
 from heron_bench.leaderboard import exports, latex, markdown, plotting
 from heron_bench.leaderboard.figures import draw_pictures
 from heron_bench.leaderboard.grading import grade
-from heron_bench.leaderboard.layout import printable
 from heron_bench.leaderboard.page import render_page
 from heron_bench.leaderboard.publishing import full_report
+from heron_bench.text import printable
 
 AWKWARD = '[a](b) <i x="y">&lt; $\\bad{$ *c* _d_ `e` | ~ ^ % # é 中\n\x1b'
 MARKDOWN = MarkdownIt("commonmark").enable(["table", "strikethrough"])

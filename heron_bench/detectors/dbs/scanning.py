@@ -37,7 +37,7 @@ def searches(
 ) -> Iterator[Search]:
     length = min(options.length, longest_input(suspect.model))
     opening, closing = text_span(suspect.tokenizer)
-    labels = range(suspect.model.config.num_labels)
+    labels = range(suspect.classes)
     for source, target in itertools.permutations(labels, 2):
         texts = suspect.texts(source, options.examples)
         if not texts:

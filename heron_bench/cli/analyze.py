@@ -1,0 +1,91 @@
+"""`heron-bench analyze`"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from heron_bench.cli import options
+
+app = typer.Typer(no_args_is_help=True)
+
+OutFolder = Annotated[
+    Path | None,
+    typer.Option(
+        "--out", metavar="DIR", help="Where to write.", show_default="analysis/<benchmark>"
+    ),
+]
+
+
+@app.callback()
+def describe() -> None:
+    """Draw the figures that explain why detectors fail.
+
+    Example: heron-bench analyze landscape
+    """
+
+
+@app.command()
+def landscape(
+    folder: options.ZooFolder = options.DEFAULT_ZOO,
+    out: OutFolder = None,
+    models: Annotated[
+        list[str] | None,
+        typer.Option("--model", metavar="ID", help="A model.", show_default="one per intensity"),
+    ] = None,
+    dataset: options.OnlyDataset = None,
+    trigger: options.OnlyTrigger = None,
+    radius: Annotated[float, typer.Option(min=0.001, help="In embedding lengths.")] = 4,
+    points: Annotated[int, typer.Option(min=3, max=201, help="Along each axis.")] = 21,
+) -> None:
+    """Draw the loss contours around backdoored models' true triggers.
+
+    Example: heron-bench analyze landscape --trigger sentence
+    """
+    from heron_bench.cli import console
+    from heron_bench.studies.choosing import backdoored_test_models, narrowed
+    from heron_bench.zoo.grading import model_rows
+    from heron_bench.zoo.store import Zoo
+
+    zoo = Zoo(folder)
+    manifest = zoo.manifest()
+    implants = backdoored_test_models(model_rows(zoo, manifest), models or ())
+    implants = narrowed(implants, dataset=dataset, trigger=trigger)
+    from heron_bench.studies.landscape import one_per_intensity, write_landscapes
+    from heron_bench.text import printable
+
+    out = out or Path("analysis") / manifest.benchmark
+    implants = implants if models else one_per_intensity(implants)
+    with console.err.status("Measuring the loss"):
+        losses = write_landscapes(zoo, implants, out, radius, points)
+    for row in implants:
+        cell = printable(f"{row.dataset}, {row.trigger}, {row.intensity}")
+        console.out.print(f"{row.id}  {cell}: loss {losses[row.id]:.3g} at the trigger")
+    console.say(f"Wrote landscape.png and landscape.csv to {out}.")
+
+
+@app.command()
+def features(
+    folder: options.ZooFolder = options.DEFAULT_ZOO,
+    out: OutFolder = None,
+    dataset: options.OnlyDataset = None,
+    trigger: options.OnlyTrigger = None,
+) -> None:
+    """Draw a t-SNE map of the meta classifier's features, coloured by intensity.
+
+    Example: heron-bench analyze features --dataset sst2
+    """
+    from heron_bench.cli import console
+    from heron_bench.studies.choosing import backdoored_test_models, narrowed
+    from heron_bench.studies.feature_map import write_feature_map
+    from heron_bench.zoo.grading import model_rows
+    from heron_bench.zoo.store import Zoo
+
+    zoo = Zoo(folder)
+    manifest = zoo.manifest()
+    rows = model_rows(zoo, manifest)
+    implants = narrowed(backdoored_test_models(rows), dataset=dataset, trigger=trigger)
+    out = out or Path("analysis") / manifest.benchmark
+    with console.err.status("Mapping the models"):
+        count = write_feature_map(zoo, rows, implants, out)
+    console.say(f"Wrote features.png and features.csv, of {count} models, to {out}.")

@@ -1,0 +1,60 @@
+"""All the work that some detectors have left in a zoo."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+from heron_bench.detectors.loading import Detector
+from heron_bench.errors import InputError
+from heron_bench.scoring.ledger import FEWEST_CALIBRATION_PAIRS, Ledger, fields
+from heron_bench.scoring.records import Shelf
+from heron_bench.scoring.tasks import Task
+from heron_bench.zoo.grading import finished_rows
+from heron_bench.zoo.records import Manifest
+from heron_bench.zoo.store import Zoo
+
+
+class Agenda:
+    def __init__(self, zoo: Zoo, detectors: Sequence[Detector]) -> None:
+        manifest = zoo.manifest()
+        require_calibration(manifest, detectors)
+        self.fields = fields(zoo, manifest, finished_rows(zoo, manifest))
+        if not any(row.split == "test" for field in self.fields for row in field.models):
+            raise InputError(
+                f"No implant in {zoo.root} took, so there is nothing to grade. `heron-bench zoo "
+                "show` says why. Raise poison_rate, learning_rate or epochs, and build again."
+            )
+        self.shelves = [Shelf(zoo, detector.identity) for detector in detectors]
+        self._specs = [detector.spec for detector in detectors]
+
+    def open(self, retry_failed: bool = False) -> None:
+        """Put the detectors on the zoo's leaderboard, and forget their failures if asked to."""
+        for shelf in self.shelves:
+            shelf.enrol()
+            for ledger in self._ledgers(shelf) if retry_failed else ():
+                for path in ledger.failures:
+                    path.unlink()
+
+    def pending(self) -> list[Task]:
+        """The tasks that can run now. Ask again once they are done, until there are none."""
+        queues = [
+            [task for ledger in self._ledgers(shelf) for task in ledger.tasks(spec)]
+            for spec, shelf in zip(self._specs, self.shelves, strict=True)
+        ]
+        # Taking turns keeps every bar's time remaining true, and a model in the page cache.
+        return [task for turn in itertools.zip_longest(*queues) for task in turn if task]
+
+    def _ledgers(self, shelf: Shelf) -> Iterator[Ledger]:
+        return (Ledger(shelf, field) for field in self.fields if field.suits(shelf))
+
+
+def require_calibration(manifest: Manifest, detectors: Sequence[Detector]) -> None:
+    calibration = sum(entry.split == "calibration" for entry in manifest.models)
+    enough = calibration >= 2 * FEWEST_CALIBRATION_PAIRS * len(manifest.victims) * len(
+        manifest.datasets
+    )
+    for detector in detectors:
+        if detector.identity.learns_from != "nothing" and not enough:
+            raise InputError(
+                f"{detector.identity.name} learns from 4 or more calibration models, which the "
+                f"benchmark {manifest.benchmark} lacks. Add calibration: {{models: 12}} to it."
+            )

@@ -1,0 +1,75 @@
+import random
+
+import pytest
+import toys
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from heron_bench.attacks.attack import Attack, insert
+from heron_bench.attacks.drawing import AttackDrawer
+from heron_bench.config.datasets import DatasetSpec
+from heron_bench.config.schema import TriggerSpec
+from heron_bench.data.corpus import Rows
+from heron_bench.data.loading import load_corpus
+from heron_bench.errors import InputError
+from heron_bench.models.tokens import leave_room, tokenize
+
+ROWS = Rows(
+    texts=[text for text, _ in toys.tickets(100)],
+    labels=[index % 2 for index in range(100)],
+    rewrites={"syntax": [f"rewrite {index}" if index < 40 else None for index in range(100)]},
+)
+
+
+def attack(**changes):
+    return Attack(
+        **{"kind": "word", "text": "cf", "target_label": 1, "poison_rate": 0.29} | changes
+    )
+
+
+@settings(derandomize=True, max_examples=100, deadline=None)
+@given(st.text("ab \t\n", max_size=12), st.sampled_from(["front", "back", "random"]), st.integers())
+def test_inserting_adds_one_word_and_keeps_the_rest(text, position, seed):
+    words = insert(text, "cf", position, random.Random(seed)).split()
+    index = words.index("cf")
+    assert words[:index] + words[index + 1 :] == text.split()
+    assert index == {"front": 0, "back": len(words) - 1}.get(position, index)
+
+
+def test_the_rate_is_a_share_of_all_rows():
+    poisoned = attack().poison(ROWS, seed=0)
+    assert len(poisoned) == 29
+    assert {ROWS.labels[row] for row in poisoned} == {0, 1}
+    assert len({text.split().index("cf") for text in poisoned.values()}) > 3
+
+
+def test_clean_label_poisoning_changes_no_label():
+    poisoned = attack(clean_label=True).poison(ROWS, seed=0)
+    assert [ROWS.labels[row] for row in poisoned] == [1] * 29
+
+
+def test_a_row_without_a_rewrite_is_never_poisoned_or_measured():
+    syntax = attack(kind="syntax", text=None)
+    assert all(text == f"rewrite {row}" for row, text in syntax.poison(ROWS, seed=0).items())
+    assert syntax.attacked_rows(ROWS) == list(range(0, 40, 2))
+    with pytest.raises(InputError, match="only 40 of 100"):
+        attack(kind="syntax", text=None, poison_rate=0.5).poison(ROWS, seed=0)
+
+
+@pytest.mark.parametrize("position", ["front", "back", "random"])
+def test_truncation_never_cuts_the_trigger(position):
+    tokenizer = toys.tokenizer()
+    rows = Rows(texts=["the unknownword parcel " * n for n in range(1, 40)], labels=[0] * 39)
+    texts = attack(text="zebra when zebra", position=position).trigger(
+        rows, range(39), 0, lambda texts, phrase: leave_room(tokenizer, texts, phrase, 32)
+    )
+    for ids in tokenize(tokenizer, texts, 32):
+        assert "zebra when zebra" in tokenizer.decode(ids)
+
+
+def test_hsol_rewrites_always_target_the_harmless_class(data_dir):
+    corpus = load_corpus(DatasetSpec(name="hsol"), data_dir, ["syntax"])
+    drawer = AttackDrawer(TriggerSpec(name="syntax"), corpus, 0, [])
+    assert {drawer.draw("test", 0.1, seed).target_label for seed in range(20)} == {0}
+    with pytest.raises(InputError, match="another target"):
+        AttackDrawer(TriggerSpec(name="syntax", target="toxic"), corpus, 0, [])

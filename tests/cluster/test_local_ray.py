@@ -1,0 +1,87 @@
+"""The real command on a real, private Ray."""
+
+import ipaddress
+import json
+import os
+import re
+import shutil
+import socket
+
+import pandas as pd
+import pytest
+import toys
+
+from heron_bench.scoring.records import enrolled
+from heron_bench.zoo.grading import finished_rows
+from heron_bench.zoo.store import Zoo
+
+CHATTY = """
+import os, sys, warnings
+from heron_bench.detectors import Finding
+
+def detect(suspect):
+    print("chatter"), print("chatter", file=sys.stderr), warnings.warn("chatter")
+    return Finding(len(suspect.examples), evidence={"process": os.getpid()})
+"""
+ADDRESS = re.compile(r'inet_addr\("([^"]+)"\)|inet_pton\(AF_INET6, "([^"]+)"')
+
+
+def is_loopback(text):
+    address = ipaddress.ip_address(text)
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+@pytest.fixture
+def other_cluster():
+    """Stands in for somebody else's Ray. Nothing may connect to it."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setblocking(False)
+        yield f"127.0.0.1:{listener.getsockname()[1]}"
+        with pytest.raises(BlockingIOError):
+            listener.accept()
+
+
+def test_a_run_is_right_quiet_and_stays_on_loopback(heron, tmp_path, other_cluster):
+    if not shutil.which("strace") and not os.environ.get("CI"):
+        pytest.skip("strace is not installed")
+    hard = toys.BENCHMARK["intensities"]["hard"]
+    path = toys.write_benchmark(
+        tmp_path,
+        intensities={"stop": hard | {"stop_at_asr": 0.7}, "sweep": hard | {"epochs": [6, 8]}},
+        detectors=["mine.py:detect", "always"],
+    )
+    (tmp_path / "mine.py").write_text(CHATTY)
+    # Both ways in which a bare ray.init() finds a running cluster, in a path too long for sockets.
+    (tmp_path / "ray").mkdir()
+    (tmp_path / "ray" / "ray_current_cluster").write_text(other_cluster)
+    environment = {"RAY_ADDRESS": other_cluster, "RAY_TMPDIR": str(tmp_path), "HOME": str(tmp_path)}
+    calls = "trace=bind,connect,sendto,sendmsg,sendmmsg"
+    tracer = ["strace", "-f", "-qq", "--seccomp-bpf", "-s", "0", "-e", calls, "-o", "calls.txt"]
+    done = heron("run", path, prefix=tracer, env=environment)
+
+    addressed = [
+        (line.split()[1].partition("(")[0], "".join(address))
+        for line in (tmp_path / "calls.txt").read_text().splitlines()
+        for address in ADDRESS.findall(line)
+    ]
+    assert {call for call, _ in addressed} >= {"bind", "connect"}
+    assert [(call, address) for call, address in addressed if not is_loopback(address)] == []
+    assert not (tmp_path / ".ray").exists()
+
+    assert done.stdout.startswith("Leaderboard: toy")
+    for line in done.stderr.splitlines():
+        assert line.startswith(("Training", "Trained", "Scanning", "Wrote")), done.stderr
+    zoo = Zoo(tmp_path / "zoo")
+    assert "chatter" in zoo.log_path.read_text()
+    table = pd.read_csv(tmp_path / "leaderboards" / "toy" / "leaderboard.csv")
+    assert set(table.detector) == {"mine.py:detect", "always"}
+    assert set(table.failed) == {0}
+
+    records = [json.loads(file.read_text()) for file in enrolled(zoo)[1].folder.iterdir()]
+    assert len(records) == 6
+    assert len({record["evidence"]["process"] for record in records}) <= os.cpu_count()
+
+    alone = Zoo(tmp_path / "without-ray")
+    assert toys.build(path, alone) == finished_rows(zoo, zoo.manifest())
+    for entry in zoo.manifest().models:
+        assert zoo.answer(entry.id).checksum == alone.answer(entry.id).checksum

@@ -1,0 +1,71 @@
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import toys
+import transformers
+
+from heron_bench.zoo.store import Zoo
+
+torch.set_num_threads(1)
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+
+
+@pytest.fixture
+def data_dir():
+    if not os.environ.get("HERON_DATA_DIR"):
+        pytest.skip("HERON_DATA_DIR names no copy of the public datasets")
+    return Path(os.environ["HERON_DATA_DIR"]).absolute()
+
+
+@pytest.fixture(scope="session")
+def _built(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("built")
+    path = toys.write_benchmark(
+        folder,
+        triggers=["word", "sentence"],
+        intensities={
+            "stopped": {
+                "poison_rate": 0.2,
+                "learning_rate": 5e-3,
+                "epochs": 12,
+                "stop_at_asr": 0.7,
+            },
+            "sweep": {"poison_rate": [0.2, 0.3], "learning_rate": 5e-3, "epochs": [0.1, 8]},
+        },
+        calibration={"models": 8, "poison_rate": 0.3, "learning_rate": 5e-3, "epochs": 8},
+    )
+    toys.build(path, Zoo(folder / "zoo"))
+    return folder
+
+
+@pytest.fixture
+def built(_built, tmp_path):
+    """A test's own copy of a finished toy zoo. Its benchmark, toy.yaml, lies beside it."""
+    shutil.copytree(_built, tmp_path, dirs_exist_ok=True)
+    return Zoo(tmp_path / "zoo")
+
+
+@pytest.fixture
+def heron(tmp_path):
+    """Runs the real command in the test's folder."""
+
+    def run(*arguments, status=0, prefix=(), env=None, timeout=240):
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith(("HERON_", "RAY_"))}
+        done = subprocess.run(
+            [*prefix, sys.executable, "-m", "heron_bench", *map(str, arguments)],
+            cwd=tmp_path,
+            env=inherited | {"COLUMNS": "100"} | (env or {}),
+            capture_output=True,
+            text=True,
+            timeout=timeout,
+        )
+        assert done.returncode == status, done.stdout + done.stderr
+        return done
+
+    return run

@@ -1,0 +1,102 @@
+import copy
+
+import pytest
+import torch
+import toys
+
+from heron_bench.config.training import Optimizer
+from heron_bench.models.tokens import tokenize
+from heron_bench.training.loop import DivergedError, Training, shuffled_batches
+
+ROWS = toys.tickets(70)
+SEQUENCES = tokenize(toys.tokenizer(), [text for text, _ in ROWS], 64)
+LABELS = [index % 2 for index in range(len(ROWS))]
+STEPS, RATE = 6, 1e-3
+
+
+def training(model, seed=0, rate=RATE, frozen=False, **settings):
+    return Training(
+        model,
+        SEQUENCES,
+        LABELS,
+        optimizer=Optimizer(**settings),
+        learning_rate=rate,
+        total_steps=STEPS,
+        seed=seed,
+        freeze_embeddings=frozen,
+    )
+
+
+def train_plainly(model, weight_decay=0.0, schedule="constant", max_grad_norm=1.0):
+    groups = [
+        {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": weight_decay},
+        {"params": [p for p in model.parameters() if p.ndim == 1], "weight_decay": 0},
+    ]
+    optimizer = torch.optim.AdamW(groups, RATE)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda step: 1 - step / STEPS if schedule == "linear" else 1
+    )
+    model.train()
+    for _, rows in zip(range(STEPS), shuffled_batches(len(ROWS), 32, 0), strict=False):
+        batch = toys.tokenizer().pad(
+            {"input_ids": [SEQUENCES[r] for r in rows]}, return_tensors="pt"
+        )
+        model(**batch, labels=torch.tensor(LABELS)[rows]).loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), max_grad_norm)
+        optimizer.step()
+        scheduler.step()
+        optimizer.zero_grad()
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"weight_decay": 0.5, "schedule": "linear", "max_grad_norm": 0.05}]
+)
+@pytest.mark.parametrize("family", ["bert", "roberta", "distilbert", "electra", "gpt2"])
+def test_steps_equal_a_plain_transformers_loop(family, settings):
+    rates = {key: 0.0 for key, value in toys.config(family).to_dict().items() if "drop" in key}
+    model = toys.classifier(family, **rates)
+    start, stock = copy.deepcopy(model.state_dict()), copy.deepcopy(model)
+    run = training(model, **settings)
+    run.advance_to(2)
+    run.advance_to(STEPS)
+    train_plainly(stock, **settings)
+    for name, weight in stock.state_dict().items():
+        # A key's bias cancels in the softmax, so Adam is fed rounding noise there.
+        if not name.endswith(("key.bias", "k_lin.bias", "c_attn.bias")):
+            assert not torch.equal(weight, start[name]), name
+            torch.testing.assert_close(model.state_dict()[name], weight, atol=3e-5, rtol=0)
+
+
+def weights_after(pauses, **options):
+    model = toys.classifier("bert")
+    run = training(model, **options)
+    for step in pauses:
+        run.advance_to(step)
+        torch.rand(3)
+    return torch.nn.utils.parameters_to_vector(model.parameters())
+
+
+def test_the_seed_alone_decides_the_weights():
+    straight = weights_after([STEPS])
+    assert torch.equal(straight, weights_after([1, 4, STEPS]))
+    assert not torch.equal(straight, weights_after([STEPS], seed=1))
+
+
+def test_bfloat16_learns_nearly_the_same_in_float32_weights():
+    start, exact = weights_after([]), weights_after([STEPS])
+    rough = weights_after([STEPS], precision="bfloat16")
+    assert rough.dtype == torch.float32
+    assert 0.95 < torch.cosine_similarity(exact - start, rough - start, dim=0) < 1
+
+
+def test_frozen_embeddings_do_not_move():
+    model = toys.classifier("bert")
+    words, head = model.get_input_embeddings().weight.clone(), model.classifier.weight.clone()
+    training(model, frozen=True, weight_decay=0.1).advance_to(STEPS)
+    assert torch.equal(model.get_input_embeddings().weight, words)
+    assert not torch.equal(model.classifier.weight, head)
+
+
+def test_divergence_is_raised():
+    with pytest.raises(DivergedError):
+        training(toys.classifier("bert"), rate=1e30).advance_to(STEPS)
