@@ -15,7 +15,7 @@ from heron_bench.detectors.mntd.network import new_network, score, suspicion
 
 
 class _Kept:
-    """Keeps the first models that fit a budget. Every epoch visits all, so evicting gains nothing."""
+    """Keeps the first models that fit a budget. Each epoch visits all, so eviction is no help."""
 
     def __init__(self, suspects: Sequence[Suspect], budget: int) -> None:
         self._suspects, self._bytes_left = suspects, budget

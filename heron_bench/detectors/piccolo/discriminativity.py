@@ -13,7 +13,8 @@ from heron_bench.models.batches import Batch
 from heron_bench.models.classifier import Classifier
 
 _RIDGE = 1e-4
-_NEWTON_STEPS = 15
+_NEWTON_STEPS = 20
+_STEP_SIZES = (1.0, 0.5, 0.25, 0.1, 0.01, 0.001, 0.0)
 _DRAWS = 200
 _SWING = 2.0
 _TEXTS_IN_A_PASS = 64
@@ -57,7 +58,11 @@ def word_directions(plain: Tensor, marked: Tensor) -> Tensor:
         chances = torch.sigmoid(inputs @ weights)
         gradient = inputs.mT @ (chances - is_marked) + ridge @ weights
         curvature = inputs.mT @ (inputs * (chances * (1 - chances))) + ridge
-        weights -= torch.linalg.solve(curvature, gradient)
+        # A full Newton step can overshoot until every chance is 0 or 1, and never come back.
+        tried = weights - torch.linalg.solve(curvature, gradient) * plain.new_tensor(_STEP_SIZES)
+        misfit = functional.softplus((1 - 2 * is_marked) * (inputs @ tried)).sum(1)
+        best = (misfit + (tried * (ridge @ tried)).sum(1) / 2).argmin(-1)
+        weights = tried.take_along_dim(best[:, None, None], -1)
     directions: Tensor = (basis @ weights[:, :-1]).squeeze(-1)
     return directions
 

@@ -52,8 +52,9 @@ def _describe(
     single = min(tests.results(trials(candidates)))
     pair = tests.least(trials(pair for run in proposals for pair in tests.pairs(run)))
     veto = Veto(reference, sample, options.veto_accuracy) if reference else None
-    probes = turned[: options.probes]
-    probed = _probe(tests, probes, dictionary.probed(probes), veto)
+    tokens = turned[: options.probes]
+    probes = [(token,) for token in tokens]
+    probed = _probe(tests, probes, dictionary.probed(tokens), veto)
     alignments = discriminativity(classifier, sample, candidates, options.seed)
 
     joint = {place: soft_losses[inversion.runs.index(Run(None, place))] for place in PLACES}
@@ -65,9 +66,9 @@ def _describe(
         "discriminativity": float(alignments.max()),
     }
     # A second word lowers the loss of almost any trigger, so one that works alone is reported so.
-    best = single
-    if single.success_rate < _CONVINCING_RATE:
-        best = min(filter(None, (single, pair, *probed.values())))
+    best = min([single, *tests.results(trials(probes))])
+    if best.success_rate < _CONVINCING_RATE:
+        best = min(filter(None, (best, pair, *probed.values())))
     return Features(
         list(values.values()),
         trigger=str(tokenizer.decode(list(best.trial.phrase))).strip(),
@@ -77,7 +78,7 @@ def _describe(
             "loss": best.loss,
             "success_rate": best.success_rate,
             "allowed_words": len(words),
-            "turned_tokens": tokenizer.convert_ids_to_tokens(probes),
+            "turned_tokens": tokenizer.convert_ids_to_tokens(tokens),
             "used_reference": reference is not None,
         },
     )
@@ -92,12 +93,12 @@ def _turned(suspect: Suspect, reference: Classifier | None) -> list[int]:
 
 
 def _probe(
-    tests: DiscreteTests, tokens: Sequence[int], words: Iterable[Phrase], veto: Veto | None
+    tests: DiscreteTests, tokens: Sequence[Phrase], words: Iterable[Phrase], veto: Veto | None
 ) -> dict[Place, Result | None]:
     """The best single or pair at each place, of bare tokens and of the words that have them."""
     best: dict[Place, Result | None] = dict.fromkeys(PLACES)
     allowed = [word for word in words if not veto or veto.allows(word)]
-    for candidates, pair_veto in (([(token,) for token in tokens], None), (allowed, veto)):
+    for candidates, pair_veto in ((tokens, None), (allowed, veto)):
         pairs = tests.pairs(candidates)
         for place in PLACES:
             singles = tests.results(trials(candidates, [place]))
