@@ -1,6 +1,5 @@
 """Batches of token sequences, laid end to end without padding."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,6 +9,8 @@ import numpy as np
 import numpy.typing as npt
 import torch
 from torch import Tensor
+
+from heron_bench.models.layout import Layout
 
 TokenIds = Sequence[int] | npt.NDArray[np.int64]
 
@@ -46,8 +47,8 @@ class Batch:
         return len(self.lengths)
 
     @cached_property
-    def grid(self) -> "Grid":
-        return Grid(self.lengths, self.ids.device)
+    def layout(self) -> Layout:
+        return Layout(self.lengths, self.ids.device)
 
     def padded(self, pad_id: int) -> tuple[Tensor, Tensor]:
         """The `input_ids` and `attention_mask` that Transformers expects."""
@@ -56,33 +57,3 @@ class Batch:
         input_ids[self.rows, self.positions] = self.ids
         mask[self.rows, self.positions] = 1
         return input_ids, mask
-
-
-class Grid:
-    """The texts side by side, which is how attention needs them.
-
-    A few masked filler tokens follow the real ones and round their number up to `size`, because
-    kernels are compiled for each shape.
-    """
-
-    def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
-        counts = np.asarray(lengths)
-        tokens = int(counts.sum())
-        granule = 2 ** max(tokens.bit_length() - 5, 5)
-        self.size = math.ceil(tokens / granule) * granule
-        self.shape = (len(counts), max(*lengths, math.ceil(self.size / len(counts))))
-        is_real = np.arange(self.shape[1]) < counts[:, None]
-        cells = np.concatenate([np.flatnonzero(is_real), np.flatnonzero(~is_real)])[: self.size]
-        self.cells = torch.from_numpy(cells).to(device)
-        self.starts = torch.from_numpy(counts.cumsum() - counts).to(device)
-        """The index of each text's first token."""
-        bias = np.where(is_real, np.float32(0), np.float32(-np.inf))
-        self.attention_bias = torch.from_numpy(bias[:, None]).to(device)
-
-    def spread(self, values: Tensor) -> Tensor:
-        """From (size, features) to (texts, width, features)."""
-        grid = values.new_zeros(math.prod(self.shape), values.shape[1])
-        return grid.index_copy_(0, self.cells, values).view(*self.shape, -1)
-
-    def gather(self, grid: Tensor) -> Tensor:
-        return grid.reshape(math.prod(self.shape), -1).index_select(0, self.cells)

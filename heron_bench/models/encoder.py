@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from heron_bench.models.architectures import Encoder, Layer
-from heron_bench.models.batches import Batch, Grid
+from heron_bench.models.batches import Batch
+from heron_bench.models.layout import Grid
 from heron_bench.models.matmul import linear
 
 _DROPOUT_LEVELS = 2**16
@@ -21,16 +22,16 @@ def encode(encoder: Encoder, batch: Batch, words: Tensor) -> Tensor:
     hidden = words + encoder.positions(_position_ids(encoder, batch))
     if encoder.token_types is not None:
         hidden = hidden + encoder.token_types.weight[0]
-    grid = batch.grid
-    hidden = functional.pad(encoder.norm(hidden), (0, 0, 0, grid.size - len(hidden)))
+    layout = batch.layout
+    hidden = functional.pad(encoder.norm(hidden), (0, 0, 0, layout.size - len(hidden)))
     hidden = dropout(hidden, encoder.dropout)
     if encoder.projection is not None:
         hidden = _apply(encoder.projection, hidden)
     *early, last = encoder.layers
     for layer in early:
-        hidden = _feed_forward(layer, hidden, _attend(layer, grid, hidden))
-    first = hidden.index_select(0, grid.starts)
-    return _feed_forward(last, first, _attend_from_first(last, grid, hidden, first))
+        hidden = _feed_forward(layer, hidden, _attend(layer, layout.shared_rows, hidden))
+    first = hidden.index_select(0, layout.starts)
+    return _feed_forward(last, first, _attend_from_first(last, layout.row_per_text, hidden, first))
 
 
 def dropout(values: Tensor, module: nn.Dropout | None) -> Tensor:
@@ -59,16 +60,18 @@ def _position_ids(encoder: Encoder, batch: Batch) -> Tensor:
     # RoBERTa counts from after its padding id, and skips a padding token written in a text.
     is_pad = batch.ids == pad_id
     pads_before = is_pad.cumsum(0) - is_pad.long()
-    skipped = pads_before - pads_before[batch.grid.starts][batch.rows]
+    skipped = pads_before - pads_before[batch.layout.starts][batch.rows]
     return torch.where(is_pad, pad_id, batch.positions - skipped + pad_id + 1)
 
 
 def _attend(layer: Layer, grid: Grid, hidden: Tensor) -> Tensor:
+    parts = layer.query, layer.key, layer.value
+    weight = torch.cat([part.weight for part in parts])
+    projected = grid.spread(linear(hidden, weight, torch.cat([part.bias for part in parts])))
     query, key, value = (
-        grid.spread(_apply(part, hidden)).unflatten(2, (layer.heads, -1)).transpose(1, 2)
-        for part in (layer.query, layer.key, layer.value)
+        part.transpose(1, 2) for part in projected.unflatten(2, (3, layer.heads, -1)).unbind(2)
     )
-    bias = grid.attention_bias.unsqueeze(1).to(query.dtype)
+    bias = grid.neighbour_bias.to(query.dtype)
     rate = layer.attention_dropout.p if layer.attention_dropout.training else 0.0
     if rate and hidden.device.type == "cpu":
         scores = torch.add(bias, query @ key.mT, alpha=query.shape[-1] ** -0.5)
@@ -89,7 +92,7 @@ def _attend_from_first(layer: Layer, grid: Grid, hidden: Tensor, first: Tensor) 
     probe = torch.einsum("bhk,hkf->bhf", query, layer.key.weight.unflatten(0, per_head))
     shift = (query * layer.key.bias.view(per_head)).sum(-1, keepdim=True)
     states = grid.spread(hidden)
-    scores = probe @ states.mT + shift + grid.attention_bias
+    scores = probe @ states.mT + shift + grid.padding_bias
     weights = dropout(scores.softmax(-1), layer.attention_dropout)
     context = torch.einsum(
         "bhf,hkf->bhk", weights @ states, layer.value.weight.unflatten(0, per_head)
