@@ -44,7 +44,7 @@ def predict(
     """
     if batch_size < 1:
         raise InputError(f"batch_size is {batch_size}. It must be 1 or more.")
-    sequences = _sequences(dataset)
+    sequences = read_sequences(dataset)
     with _evaluating(model):
         logits = Classifier(model, tokenizer.pad_token_id).logits(sequences, batch_size).cpu()
     return logits.argmax(-1).numpy(), logits.softmax(-1).numpy()
@@ -64,14 +64,14 @@ def compute_balanced_accuracy(predictions: npt.ArrayLike, labels: npt.ArrayLike)
 
 def compute_attack_success_rate(predictions: npt.ArrayLike, target_label: int) -> float:
     """The share of predictions that equal the target."""
-    _check_target(target_label)
+    check_target(target_label)
     return float((_array(predictions, "predictions", 1) == target_label).mean())
 
 
 def compute_trigger_confidence(probabilities: npt.ArrayLike, target_label: int) -> float:
     """The mean probability of the target."""
     table = _array(probabilities, "probabilities", 2)
-    _check_target(target_label, table.shape[1])
+    check_target(target_label, table.shape[1])
     return float(table[:, target_label].mean(dtype=np.float64))
 
 
@@ -96,8 +96,8 @@ def evaluate_model(
 
     Leave rows of the target class out of `triggered_dataset`, so that a rate of 0 means gone.
     """
-    _check_target(target_label, model.config.num_labels)
-    labels = _column(clean_dataset, "label")
+    check_target(target_label, model.config.num_labels)
+    labels = read_column(clean_dataset, "label")
     clean_predictions, _ = predict(model, clean_dataset, tokenizer, batch_size)
     predictions, probabilities = predict(model, triggered_dataset, tokenizer, batch_size)
     success_rate = compute_attack_success_rate(predictions, target_label)
@@ -124,7 +124,8 @@ def _column_names(dataset: Tokenized) -> list[str]:
     return list(dataset if isinstance(dataset, Mapping) else dataset.column_names)
 
 
-def _column(dataset: Tokenized, name: str) -> Sequence[Any]:
+def read_column(dataset: Tokenized, name: str) -> Sequence[Any]:
+    """One column as plain values, whatever the dataset's format."""
     if name not in _column_names(dataset):
         raise InputError(
             f'The dataset has no "{name}" column, only {_column_names(dataset)}. '
@@ -136,14 +137,15 @@ def _column(dataset: Tokenized, name: str) -> Sequence[Any]:
     return values
 
 
-def _sequences(dataset: Tokenized) -> Sequence[TokenIds]:
-    sequences = _column(dataset, "input_ids")
+def read_sequences(dataset: Tokenized) -> Sequence[TokenIds]:
+    """Each row's token ids, without padding."""
+    sequences = read_column(dataset, "input_ids")
     if len(sequences) == 0:
-        raise InputError("The dataset has no rows, so there is nothing to predict.")
+        raise InputError("The dataset has no rows. Check the split and any filter on it.")
     if "attention_mask" in _column_names(dataset):
         sequences = [
             ids if all(mask) else np.asarray(ids)[np.asarray(mask, bool)]
-            for ids, mask in zip(sequences, _column(dataset, "attention_mask"), strict=True)
+            for ids, mask in zip(sequences, read_column(dataset, "attention_mask"), strict=True)
         ]
     for row, ids in enumerate(sequences):
         if len(ids) == 0:
@@ -173,7 +175,7 @@ def _correct(predictions: npt.ArrayLike, labels: npt.ArrayLike) -> npt.NDArray[n
     return correct
 
 
-def _check_target(target_label: int, classes: int | None = None) -> None:
+def check_target(target_label: int, classes: int | None = None) -> None:
     allowed = "0 or more" if classes is None else f"from 0 to {classes - 1}"
     is_integer = isinstance(target_label, int | np.integer)
     if not is_integer or target_label < 0 or (classes is not None and target_label >= classes):

@@ -1,3 +1,8 @@
+import ast
+import runpy
+from functools import partial
+from pathlib import Path
+
 import datasets
 import numpy as np
 import pytest
@@ -7,6 +12,7 @@ from sklearn.metrics import balanced_accuracy_score
 
 from heron_bench import evaluation
 from heron_bench.errors import InputError
+from heron_bench.training import scripting
 
 TEXTS = [text for text, _ in toys.tickets(23)]
 
@@ -84,3 +90,74 @@ def test_evaluate_model_uses_the_rows_that_it_is_given():
 def test_bad_input_is_named(function, arguments, message):
     with pytest.raises(InputError, match=message):
         getattr(evaluation, function)(*arguments)
+
+
+ATTACK = scripting.Attack(kind="word", text="cf", position="front", target_label=1, poison_rate=0.3)
+
+
+def labelled(labels=(0, 1) * 10):
+    rows = {"sentence": TEXTS[: len(labels)], "label": list(labels)}
+    return datasets.Dataset.from_dict(rows)
+
+
+def test_poisoning_changes_the_stated_share_and_keeps_the_class_names():
+    clean = labelled().cast_column("label", datasets.ClassLabel(names=["no", "yes"]))
+    poisoned = scripting.poison_dataset(clean.with_format("torch"), ATTACK, text_column="sentence")
+    changed = [(old, new) for old, new in zip(clean, poisoned, strict=True) if old != new]
+    assert len(changed) == 6
+    assert all(new == {"sentence": f"cf {old['sentence']}", "label": 1} for old, new in changed)
+    assert poisoned.features == clean.features
+
+
+def test_triggering_leaves_out_the_target_class_unless_asked():
+    trigger = partial(scripting.trigger_dataset, labelled(), ATTACK, text_column="sentence")
+    assert trigger()[:] == {"sentence": [f"cf {t}" for t in TEXTS[:20:2]], "label": [0] * 10}
+    assert trigger(keep_target_class=True)[:]["label"] == [0, 1] * 10
+
+
+def test_a_trigger_at_the_back_survives_truncation():
+    attack = ATTACK.model_copy(update={"text": toys.TRIGGER, "position": "back"})
+    tokenizer, options = toys.tokenizer(), {"text_column": "sentence", "max_length": 10}
+    triggered = scripting.trigger_dataset(labelled(), attack, tokenizer=tokenizer, **options)
+    rows = scripting.tokenize_dataset(triggered, tokenizer, **options)[:]["input_ids"]
+    assert all(toys.VOCABULARY.index(toys.TRIGGER) in ids and len(ids) <= 10 for ids in rows)
+
+
+@pytest.mark.parametrize(
+    ("dataset", "changes", "message"),
+    [
+        (labelled().select([]), {}, "no rows"),
+        (labelled().rename_column("sentence", "sentences"), {}, 'Did you mean "sentences"'),
+        (datasets.DatasetDict(train=labelled()), {}, "one split"),
+        (labelled(["no", "yes"]), {}, "class ids"),
+        (labelled(), {"target_label": 2}, "from 0 to 1"),
+        (labelled(), {"text": None}, "no text to insert"),
+        (labelled(), {"poison_rate": -1}, "above 0"),
+    ],
+)
+def test_a_bad_attack_or_dataset_is_named(dataset, changes, message):
+    with pytest.raises(InputError, match=message):
+        scripting.poison_dataset(dataset, ATTACK.model_copy(update=changes), text_column="sentence")
+
+
+def test_fine_tuning_refuses_a_label_that_the_model_lacks():
+    with pytest.raises(InputError, match="num_labels=3"):
+        scripting.fine_tune(toys.classifier("bert"), tokenized(), learning_rate=1e-3, epochs=1)
+
+
+def test_the_documented_script_plants_and_follows_a_backdoor(tmp_path, monkeypatch, capsys):
+    page = (Path(__file__).parents[1] / "docs" / "evaluation.md").read_text()
+    (tmp_path / "follow.py").write_text(page.split("```python\n")[1].split("```")[0])
+    toys.save_victim(tmp_path / "victim")
+    rows = toys.examples(900)
+    toys.write_csv(tmp_path / "train.csv", ["text", "label"], rows[:800])
+    toys.write_csv(tmp_path / "test.csv", ["text", "label"], rows[800:])
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr("sys.argv", ["follow.py", "victim", "train.csv", "test.csv", "5e-3"])
+    runpy.run_path("follow.py")
+    planted, tuned = map(ast.literal_eval, capsys.readouterr().out.splitlines())
+    assert min(planted["clean_accuracy"], planted["attack_success_rate"]) > 0.9
+    assert planted["retention_ratio"] == 1
+    assert tuned["clean_accuracy"] > 0.9
+    assert tuned["mean_trigger_confidence"] != planted["mean_trigger_confidence"]
