@@ -36,12 +36,14 @@ class Plan:
     trials: list[Trial]
     victims: list[Victim]
     corpora: dict[str, Corpus]
+    wholes: dict[str, Corpus]
+    """The sampled corpora with all their training rows, which a defender fine-tunes on."""
 
     def adopt(self, zoo: Zoo) -> None:
         """Make this the zoo's current benchmark, and store all that its trials will read."""
         for victim in self.victims:
             store_victim(victim, zoo)
-        for corpus in self.corpora.values():
+        for corpus in [*self.corpora.values(), *self.wholes.values()]:
             if not zoo.corpus_path(corpus.key).is_file():
                 corpus.write(zoo.corpus_path(corpus.key))
         self.manifest.write(zoo.manifest_path)
@@ -53,10 +55,13 @@ def plan_zoo(
     """Check a benchmark against its data and victims, and lay out its zoo. Writes nothing."""
     benchmark = source.benchmark
     rewrites = sorted({trigger.family for trigger in benchmark.triggers if trigger.rewrites})
-    corpora, drawers, victims = {}, {}, []
+    corpora, wholes, drawers, victims = {}, {}, {}, []
     for index, dataset in enumerate(benchmark.datasets):
         with _blaming(source, ("datasets", index)):
             corpora[dataset.name] = load_corpus(dataset, data_dir, rewrites, source.folder)
+            if dataset.train_rows:
+                unsampled = dataset.model_copy(update={"train_rows": None})
+                wholes[dataset.name] = load_corpus(unsampled, data_dir, rewrites, source.folder)
         drawers[dataset.name] = _checked_drawers(source, dataset.name, corpora[dataset.name])
     for index, name in enumerate(benchmark.victims):
         with _blaming(source, ("victims", index)):
@@ -75,6 +80,7 @@ def plan_zoo(
         datasets={
             name: DatasetEntry(
                 key=corpus.key,
+                whole=wholes[name].key if name in wholes else None,
                 classes=len(corpus.label_names),
                 synthetic=name in builtins and name == SYNTHETIC,
                 credit=PUBLIC[name].credit if name in builtins & set(PUBLIC) else None,
@@ -92,7 +98,7 @@ def plan_zoo(
         models=[entry for group in groups for entry in group.entries.values()],
     )
     trials = [trial for group in groups for trial in group.trials.values()]
-    return Plan(manifest, trials, victims, corpora)
+    return Plan(manifest, trials, victims, corpora, wholes)
 
 
 @contextmanager

@@ -56,6 +56,8 @@ class Entry(Value, frozen=True):
 class DatasetEntry(Value, frozen=True):
     key: str
     """The name of the stored corpus."""
+    whole: str | None = None
+    """With `train_rows`, the name of the same corpus before its training rows were sampled."""
     classes: int
     synthetic: bool = False
     credit: str | None = None
