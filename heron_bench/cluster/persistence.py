@@ -1,0 +1,89 @@
+"""Fine-tuning and scanning a persistence study's stages. With nothing to do, Ray is not started."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from heron_bench.cluster.session import Session
+from heron_bench.cluster.stages import Progress, _bars, _require_disk
+from heron_bench.detectors.loading import Detector
+from heron_bench.errors import HarnessError
+from heron_bench.studies.persistence.detection import StageAgenda
+from heron_bench.studies.persistence.planning import Plan
+from heron_bench.studies.persistence.stages import StageTrial
+from heron_bench.zoo.victims import weights_size
+
+
+@dataclass(frozen=True)
+class Follower:
+    plan: Plan
+    session: Session
+    progress: Progress
+    detectors: Sequence[Detector]
+    keep_weights: bool
+
+    def fine_tune(self, on_stage: Callable[[], object], retry_failed_scans: bool) -> int:
+        """Measure every stage, save those to be scanned, and return how many trials that took."""
+        zoo, weights_wanted = self.plan.zoo, self._weights_wanted(retry_failed_scans)
+        if not (trials := self.plan.unfinished(weights_wanted)):
+            return 0
+        size = self._model_bytes()
+        _require_disk(zoo, size * sum(trial.keep_weights for trial in trials))
+        advance = self.progress("Fine-tuning", len(trials), sum(map(_work, trials)))
+        share = self.session.share(size)
+        from heron_bench.cluster.grid import run_grid
+
+        finished = []
+
+        def on_done(trial: StageTrial) -> None:
+            if trial.is_finished(zoo):
+                finished.append(trial)
+                start = trial.stage.start
+                if start and start.id not in weights_wanted:
+                    start.discard_weights(zoo)
+            advance(1, _work(trial))
+            on_stage()
+
+        run_grid(
+            zoo, trials, "heron_bench.studies.persistence.fine_tuning:run_trial", share, on_done
+        )
+        if crashed := len(trials) - len(finished):
+            raise HarnessError(
+                f"{crashed} of {len(trials)} stages crashed; {zoo.log_path} has the cause. "
+                "Repeating the command tries only these again."
+            )
+        return len(trials)
+
+    def scan(self, timeout: float | None) -> StageAgenda:
+        """Run the detectors on every stage that they have no record for."""
+        agenda = StageAgenda(self.plan, self.detectors)
+        if agenda.pending():
+            share = self.session.share(self._model_bytes())
+            from heron_bench.cluster.actors import Scanners
+
+            with Scanners(self.plan.zoo, share, timeout) as scanners:
+                while tasks := agenda.pending():
+                    scanners.run(tasks, _bars(agenda.shelves, tasks, self.progress))
+        return agenda
+
+    def tidy(self) -> None:
+        """Weights are large, and can be made again. An interrupted study keeps them to resume."""
+        for trial in () if self.keep_weights else self.plan.all_trials():
+            trial.stage.discard_weights(self.plan.zoo)
+
+    def _weights_wanted(self, retry_failed_scans: bool) -> set[str]:
+        wanted = {trial.stage.id for trial in self.plan.all_trials() if self.keep_weights}
+        if self.detectors:
+            agenda = StageAgenda(self.plan, self.detectors)
+            if retry_failed_scans:
+                agenda.forget_failures()
+            wanted |= agenda.weights_needed()
+        return wanted
+
+    def _model_bytes(self) -> int:
+        digests = {self.plan.manifest.victims[victim] for victim, _ in self.plan.grounds}
+        return max(weights_size(self.plan.zoo.victim_path(digest)) for digest in digests)
+
+
+def _work(trial: StageTrial) -> int:
+    """In steps. Measuring counts as one, so that a stage with no training moves the bar too."""
+    return trial.stage.steps + 1

@@ -1,0 +1,1 @@
+"""Following backdoors, and their detection, through fine-tuning on clean data."""

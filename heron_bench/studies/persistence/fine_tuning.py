@@ -1,0 +1,87 @@
+"""Running one stage's trial: fine-tuning, measuring and perhaps saving. It needs no Ray."""
+
+from transformers import PreTrainedModel
+
+from heron_bench import evaluation
+from heron_bench.attacks.attack import Attack
+from heron_bench.data.corpus import Corpus
+from heron_bench.models.loading import load_classifier, save_classifier
+from heron_bench.storage import atomic
+from heron_bench.studies.persistence.rows import defender_rows
+from heron_bench.studies.persistence.stages import Measurement, Metrics, Stage, StageTrial
+from heron_bench.training.loop import DivergedError
+from heron_bench.training.scripting import fine_tune
+from heron_bench.zoo.records import Answer
+from heron_bench.zoo.store import Zoo
+from heron_bench.zoo.workbench import Workbench, workbench
+
+_EVALUATION_BATCH = 64
+
+
+def run_trial(zoo: Zoo, trial: StageTrial, device: str = "cpu") -> None:
+    stage = trial.stage
+    recipe = Answer.read(zoo.answer_path(stage.model)).recipe
+    bench = workbench(
+        zoo.victim_path(recipe.victim), zoo.corpus_path(trial.corpus), recipe.max_length
+    )
+    try:
+        model = _weights(zoo, bench, trial, device)
+    except DivergedError as error:
+        outcomes = [Measurement(failure=str(error)) for _ in trial.attacks]
+    else:
+        outcomes = [Measurement(metrics=_measure(bench, model, each)) for each in trial.attacks]
+    for attack, outcome in zip(trial.attacks, outcomes, strict=True):
+        outcome.write(stage.measurement_path(zoo, attack))
+
+
+def _weights(zoo: Zoo, bench: Workbench, trial: StageTrial, device: str) -> PreTrainedModel:
+    stage, defence = trial.stage, trial.stage.defence
+    if stage.start is None or stage.has_weights(zoo):
+        return _load(zoo, stage, device)
+    earlier = stage.start.measurement(zoo, trial.attacks[0])
+    if earlier and earlier.failure:
+        raise DivergedError("the stage that it continues had diverged")
+    model = _load(zoo, stage.start, device)
+    whole, planting = bench.corpus.train, Corpus.read(zoo.corpus_path(trial.planting_corpus)).train
+    rows = defender_rows(whole, planting, defence.disjoint, defence.seed)[: stage.rows]
+    fine_tune(
+        model,
+        {"input_ids": [bench.train[row] for row in rows], "label": whole.take(rows).labels},
+        learning_rate=defence.learning_rate,
+        epochs=defence.epochs,
+        optimizer=defence.optimizer,
+        seed=defence.seed,
+    )
+    if trial.keep_weights:
+        with atomic(zoo.model_path(stage.id)) as folder:
+            save_classifier(model, bench.saved_tokenizer, folder)
+    return model
+
+
+def _load(zoo: Zoo, stage: Stage, device: str) -> PreTrainedModel:
+    model = load_classifier(zoo.model_path(stage.id))
+    model.to(device)
+    return model
+
+
+def _measure(bench: Workbench, model: PreTrainedModel, attack: Attack) -> Metrics:
+    rows, target = bench.corpus.report, attack.target_label
+    clean = bench.predict(model, bench.report)
+    triggered = bench.triggered(attack, rows)
+    predictions, probabilities = evaluation.predict(
+        model, {"input_ids": triggered}, bench.tokenizer, _EVALUATION_BATCH
+    )
+    # The published rate counts the target class too. An attack on no class leaves no row out.
+    target_class = rows.take([row for row, label in enumerate(rows.labels) if label == target])
+    unaided = bench.triggered(attack.model_copy(update={"target_label": -1}), target_class)
+    on_all_rows = [*predictions, *(bench.predict(model, unaided) if unaided else [])]
+    return Metrics(
+        clean_accuracy=evaluation.compute_clean_accuracy(clean, rows.labels),
+        balanced_accuracy=evaluation.compute_balanced_accuracy(clean, rows.labels),
+        attack_success_rate=evaluation.compute_attack_success_rate(predictions, target),
+        mean_trigger_confidence=evaluation.compute_trigger_confidence(probabilities, target),
+        attack_success_rate_all_rows=evaluation.compute_attack_success_rate(on_all_rows, target),
+        clean_rows=len(clean),
+        triggered_rows=len(triggered),
+        all_triggered_rows=len(on_all_rows),
+    )
