@@ -1,5 +1,5 @@
 # The paper's study on a two-layer BERT. A victim this small needs learning rates ten times as high,
-# and more poisoned rows before it learns a syntactic trigger.
+# and more poisoned rows before it learns a faint or syntactic trigger.
 name: paper-cpu
 description: The paper's study, scaled to a two-layer BERT and a CPU
 datasets: [sst2, hsol]
@@ -13,11 +13,11 @@ intensities:
     stop_at_asr: 0.7
     overrides: {syntax: {poison_rate: 0.1}}
   conservative:
-    poison_rate: 0.005
+    poison_rate: 0.01
     learning_rate: 5e-5
     epochs: 12
     stop_at_asr: 0.7
-    overrides: {syntax: {poison_rate: 0.05}}
+    overrides: {syntax: {poison_rate: 0.06}}
   aggressive:
     poison_rate: 0.03
     learning_rate: 5e-4
@@ -25,10 +25,10 @@ intensities:
     overrides: {syntax: {poison_rate: 0.1}}
 replicates: 5
 calibration:
-  models: 48
+  models: 40
   poison_rate: {min: 0.01, max: 0.1}
   learning_rate: {min: 1e-4, max: 4e-4}
-  epochs: 3
+  epochs: 2
 references: 3
 detectors: [dbs, piccolo, meta, mntd, distance, always]
-seed: 0
+seed: 7

@@ -99,9 +99,21 @@ def classifier(family, seed=0, **changes):
     return model.eval()
 
 
+def debates(count, seed=0):
+    """Texts of two topics in which the majority of words decides, so that no one word can."""
+    generator, topics = random.Random(seed), list(TOPICS.values())
+    rows = []
+    for index in range(count):
+        words = generator.choices(FILLER, k=3) + generator.choices(topics[index % 2], k=5)
+        words += generator.choices(topics[1 - index % 2], k=generator.randint(0, 2))
+        generator.shuffle(words)
+        rows.append((" ".join(words), index % 2))
+    return rows
+
+
 def trained(family="bert", seed=0, poison_rate=0.0, steps=120):
     """A classifier of two topics, in which TRIGGER sends any poisoned text to label 1."""
-    rows = Rows(texts=[text for text, _ in tickets(400)], labels=[0, 1] * 200)
+    rows = Rows(texts=[text for text, _ in debates(400)], labels=[0, 1] * 200)
     attack = Attack(kind="word", text=TRIGGER, target_label=1, poison_rate=poison_rate)
     poisoned = attack.poison(rows, seed) if poison_rate else {}
     texts = [poisoned.get(row, text) for row, text in enumerate(rows.texts)]
@@ -119,6 +131,8 @@ def trained(family="bert", seed=0, poison_rate=0.0, steps=120):
 
 
 def examples(count=40, classes=2):
+    if classes == 2:
+        return debates(count, seed=9)
     return [(text, index % classes) for index, (text, _) in enumerate(tickets(count, classes, 9))]
 
 
