@@ -28,6 +28,10 @@ REWRITE_TRIGGERS = {
 TRIGGERS = INSERTED_TRIGGERS | REWRITE_TRIGGERS
 
 DETECTORS = {
+    "heron": Entry(
+        "A search for phrases that sway this model alone, measured against its own quirks",
+        "heron_bench.detectors.heron:Heron",
+    ),
     "dbs": Entry(
         "Trigger inversion by dynamic bound-scaling (Shen et al. 2022)",
         "heron_bench.detectors.dbs:DBS",

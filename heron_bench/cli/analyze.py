@@ -25,13 +25,13 @@ def describe() -> None:
     """
 
 
-@app.command()
+@app.command(cls=options.SeveralValues)
 def landscape(
     folder: options.ZooFolder = options.DEFAULT_ZOO,
     out: OutFolder = None,
     models: Annotated[
         list[str] | None,
-        typer.Option("--model", metavar="ID", help="A model.", show_default="one per intensity"),
+        typer.Option("--model", metavar="ID...", help="Models.", show_default="one per intensity"),
     ] = None,
     dataset: options.OnlyDataset = None,
     trigger: options.OnlyTrigger = None,

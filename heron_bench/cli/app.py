@@ -7,7 +7,18 @@ from typing import Annotated
 import typer
 
 from heron_bench import __version__
-from heron_bench.cli import analyze, data, leaderboard, listing, persist, run, score, zoo
+from heron_bench.cli import (
+    analyze,
+    data,
+    leaderboard,
+    listing,
+    options,
+    persist,
+    run,
+    scan,
+    score,
+    zoo,
+)
 from heron_bench.cli.console import Warnings, say
 from heron_bench.errors import HarnessError, InputError
 from heron_bench.logs import quieten_libraries
@@ -20,9 +31,10 @@ app = typer.Typer(
 )
 app.command()(run.run)
 app.add_typer(zoo.app, name="zoo")
-app.command()(score.score)
+app.command(cls=options.SeveralValues)(score.score)
 app.command()(leaderboard.leaderboard)
-app.command(cls=persist.Command)(persist.persist)
+app.command(cls=options.SeveralValues)(persist.persist)
+app.command()(scan.scan)
 app.add_typer(analyze.app, name="analyze")
 app.add_typer(data.app, name="data")
 app.command("list")(listing.list_builtins)

@@ -54,7 +54,7 @@ def progress_bars() -> Iterator[Callable[[str, int, float], Callable[[int, float
             done += more_items
             display.update(bar, advance=more_work, done=done)
             # A log file shows no bar until the end.
-            if not err.is_terminal and done < items and 10 * done // items > tenth_before:
+            if not err.is_terminal and 0 < done < items and 10 * done // items > tenth_before:
                 task = display.tasks[bar]
                 if (task.elapsed or 0) > 20 and task.time_remaining is not None:
                     say(f"{title}: {done}/{items}, about {duration(task.time_remaining)} left")

@@ -23,8 +23,8 @@ def describe() -> None:
 @app.command()
 def check(
     file: Annotated[Path, typer.Argument(help="CSV, TSV, JSON Lines, JSON, Parquet or xlsx.")],
-    text: Annotated[str | None, typer.Option(metavar="COLUMN", help="The texts' column.")] = None,
-    label: Annotated[str | None, typer.Option(metavar="COLUMN", help="The labels' column.")] = None,
+    text: options.TextColumn = None,
+    label: options.LabelColumn = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Show how a file is read: its rows, its labels and a digest of both.

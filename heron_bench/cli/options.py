@@ -2,12 +2,29 @@
 
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
+from typer.core import TyperCommand
 
 DEFAULT_ZOO = Path("zoo")
 _RAY = "Ray"
+_TAKE_SEVERAL = ("--model", "--detector", "-d")
+
+
+class SeveralValues(TyperCommand):
+    """Reads `--model a b` as `--model a --model b`."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        spelt_out: list[str] = []
+        flag = ""
+        for word in args:
+            if word.startswith("-"):
+                flag = word.partition("=")[0]
+            elif flag in _TAKE_SEVERAL and spelt_out[-1] != flag:
+                spelt_out.append(flag)
+            spelt_out.append(word)
+        return super().parse_args(ctx, spelt_out)
 
 
 class Threshold(StrEnum):
@@ -34,6 +51,14 @@ DataFolder = Annotated[
 ]
 OnlyDataset = Annotated[str | None, Option("--dataset", metavar="NAME", help="Only this dataset.")]
 OnlyTrigger = Annotated[str | None, Option("--trigger", metavar="NAME", help="Only this trigger.")]
+DetectorOptions = Annotated[
+    list[str] | None,
+    Option(
+        "--option", "-o", metavar="KEY=VALUE", help="Set an option in each detector that has it."
+    ),
+]
+TextColumn = Annotated[str | None, Option("--text", metavar="COLUMN", help="The texts' column.")]
+LabelColumn = Annotated[str | None, Option("--label", metavar="COLUMN", help="The labels' column.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 ThresholdChoice = Annotated[
     Threshold,

@@ -1,38 +1,13 @@
 """`heron-bench persist`"""
 
-from __future__ import annotations
-
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand
 
 from heron_bench.cli import options
 from heron_bench.errors import InputError
-
-if TYPE_CHECKING:
-    from heron_bench.detectors.loading import Detector
-    from heron_bench.leaderboard.layout import Report
-    from heron_bench.zoo.records import Manifest
-
-_TAKE_SEVERAL = ("--model", "--detector", "-d")
-
-
-class Command(TyperCommand):
-    """Reads `--model a b` as `--model a --model b`."""
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        spelt_out: list[str] = []
-        flag = ""
-        for word in args:
-            if word.startswith("-"):
-                flag = word.partition("=")[0]
-            elif flag in _TAKE_SEVERAL and spelt_out[-1] != flag:
-                spelt_out.append(flag)
-            spelt_out.append(word)
-        return super().parse_args(ctx, spelt_out)
 
 
 def _recipe_option(text: str, *names: str, like_references: bool = False) -> Any:
@@ -54,10 +29,6 @@ Detectors = Annotated[
     typer.Option(
         "--detector", "-d", metavar="NAME...", help="Scan each stage and its control with these."
     ),
-]
-DetectorOptions = Annotated[
-    list[str] | None,
-    typer.Option("--option", "-o", metavar="KEY=VALUE", help="Set a detector's option."),
 ]
 OutFolder = Annotated[
     Path | None,
@@ -87,7 +58,7 @@ def persist(
     trigger: options.OnlyTrigger = None,
     intensity: OnlyIntensity = None,
     detector_names: Detectors = None,
-    detector_options: DetectorOptions = None,
+    detector_options: options.DetectorOptions = None,
     threshold: options.ThresholdChoice = options.Threshold.calibrated,
     timeout: options.Timeout = None,
     retry_failed: options.RetryFailed = False,
@@ -110,7 +81,9 @@ def persist(
     Example: heron-bench persist --trigger word --ratios 0,0.5,1 --detector meta distance
     """
     from heron_bench.cli import console, steps
+    from heron_bench.cli.choosing import choose_detectors
     from heron_bench.cluster.session import Session
+    from heron_bench.scoring.agenda import require_calibration
     from heron_bench.studies.choosing import backdoored_test_models, narrowed
     from heron_bench.studies.persistence.planning import Plan
     from heron_bench.studies.persistence.settings import Settings
@@ -137,9 +110,11 @@ def persist(
     implants = backdoored_test_models(rows, models or ())
     implants = narrowed(implants, dataset=dataset, trigger=trigger, intensity=intensity)
     plan = Plan(zoo, rows, implants, settings)
-    detectors = _detectors(manifest, detector_names or [], detector_options or [])
+    detectors = choose_detectors(detector_names, detector_options, manifest.detectors)
+    require_calibration(manifest, detectors)
 
     from heron_bench.cluster.persistence import Follower
+    from heron_bench.leaderboard.terminal import show_report
     from heron_bench.studies.persistence.results import ResultsFolder
 
     results, verdicts = ResultsFolder(out, plan), None
@@ -151,39 +126,5 @@ def persist(
         if detectors:
             verdicts = follower.scan(timeout).verdicts(metrics, threshold.value)
         follower.tidy()
-    _show(results.finish(metrics, verdicts))
+    show_report(results.finish(metrics, verdicts), console.out)
     console.say(f"Made {made} of the {len(plan.all_trials())} stages. Wrote the results to {out}.")
-
-
-def _detectors(manifest: Manifest, names: list[str], settings: list[str]) -> list[Detector]:
-    from heron_bench.cli import steps
-    from heron_bench.cli.score import _parse_setting, _with_options
-    from heron_bench.config.detectors import DetectorSpec, check_detector_name
-    from heron_bench.detectors.loading import load_detector
-    from heron_bench.scoring.agenda import require_calibration
-
-    if settings and not names:
-        raise InputError("-o sets a detector's option. Name the detector with --detector.")
-    specs = []
-    for name in names:
-        named = DetectorSpec(name=check_detector_name(name)).located(Path.cwd())
-        specs += [stated for stated in manifest.detectors if stated.name == named.name] or [named]
-    specs = _with_options(specs, dict(map(_parse_setting, settings)))
-    detectors = steps.distinct(list(map(load_detector, specs)))
-    require_calibration(manifest, detectors)
-    return detectors
-
-
-def _show(report: Report) -> None:
-    from heron_bench.cli.console import out
-    from heron_bench.leaderboard.terminal import _table
-    from heron_bench.text import printable
-
-    out.print(printable(report.title), style="bold")
-    for section in report.sections:
-        out.print("\n" + printable(section.title), style="bold underline")
-        out.print("\n".join(section.notes), soft_wrap=True)
-        for table in section.tables:
-            out.print()
-            for part in _table(table, out.width):
-                out.print(part, crop=False)

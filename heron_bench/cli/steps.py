@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from heron_bench.cli.choosing import distinct
 from heron_bench.cli.console import out, progress_bars, say
 from heron_bench.cli.options import Threshold
 from heron_bench.cluster import stages
@@ -53,15 +54,6 @@ def checked_plan(
         return plan, distinct(detectors)
     except InputError as error:
         raise source.error(("detectors",), str(error)) from None
-
-
-def distinct(detectors: Sequence[Detector]) -> list[Detector]:
-    by_name: dict[str, Detector] = {}
-    for detector in detectors:
-        name = detector.identity.name
-        if by_name.setdefault(name, detector).identity != detector.identity:
-            raise InputError(f"Two different detectors are called {name}. Rename one file.")
-    return list(by_name.values())
 
 
 def build(zoo: Zoo, plan: Plan, session: Session) -> None:

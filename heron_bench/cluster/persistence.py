@@ -4,13 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from heron_bench.cluster.session import Session
-from heron_bench.cluster.stages import Progress, _bars, _require_disk
+from heron_bench.cluster.stages import Progress, largest_victim, require_disk, work_through
 from heron_bench.detectors.loading import Detector
 from heron_bench.errors import HarnessError
 from heron_bench.studies.persistence.detection import StageAgenda
 from heron_bench.studies.persistence.planning import Plan
 from heron_bench.studies.persistence.stages import StageTrial
-from heron_bench.zoo.victims import weights_size
 
 
 @dataclass(frozen=True)
@@ -26,8 +25,8 @@ class Follower:
         zoo, weights_wanted = self.plan.zoo, self._weights_wanted(retry_failed_scans)
         if not (trials := self.plan.unfinished(weights_wanted)):
             return 0
-        size = self._model_bytes()
-        _require_disk(zoo, size * sum(trial.keep_weights for trial in trials))
+        size = largest_victim(zoo)
+        require_disk(zoo, size * sum(trial.keep_weights for trial in trials))
         advance = self.progress("Fine-tuning", len(trials), sum(map(_work, trials)))
         share = self.session.share(size)
         from heron_bench.cluster.grid import run_grid
@@ -56,13 +55,7 @@ class Follower:
     def scan(self, timeout: float | None) -> StageAgenda:
         """Run the detectors on every stage that they have no record for."""
         agenda = StageAgenda(self.plan, self.detectors)
-        if agenda.pending():
-            share = self.session.share(self._model_bytes())
-            from heron_bench.cluster.actors import Scanners
-
-            with Scanners(self.plan.zoo, share, timeout) as scanners:
-                while tasks := agenda.pending():
-                    scanners.run(tasks, _bars(agenda.shelves, tasks, self.progress))
+        work_through(self.plan.zoo, agenda, self.session, self.progress, timeout)
         return agenda
 
     def tidy(self) -> None:
@@ -78,10 +71,6 @@ class Follower:
                 agenda.forget_failures()
             wanted |= agenda.weights_needed()
         return wanted
-
-    def _model_bytes(self) -> int:
-        digests = {self.plan.manifest.victims[victim] for victim, _ in self.plan.grounds}
-        return max(weights_size(self.plan.zoo.victim_path(digest)) for digest in digests)
 
 
 def _work(trial: StageTrial) -> int:

@@ -21,12 +21,18 @@ class Progress(Protocol):
         """Begin a bar, and return the function that advances it by some items and work."""
 
 
+class Pending(Protocol):
+    shelves: list[Shelf]
+
+    def pending(self) -> list[Task]: ...
+
+
 def build(zoo: Zoo, plan: Plan, session: Session, progress: Progress) -> int:
     """Train what the zoo lacks of `plan`, and return how many models that was."""
     unfinished = [trial for trial in plan.trials if not trial.is_finished(zoo)]
     missing = {id(trial): trial.missing(zoo) for trial in unfinished}
     sizes = {victim.digest: weights_size(victim.folder) for victim in plan.victims}
-    _require_disk(zoo, sum(sizes[r.victim] for recipes in missing.values() for r in recipes))
+    require_disk(zoo, sum(sizes[r.victim] for recipes in missing.values() for r in recipes))
     if not unfinished:
         plan.adopt(zoo)
         return 0
@@ -67,19 +73,28 @@ def score(
     """Run the detectors on every model that they have no record for."""
     agenda = Agenda(zoo, detectors)
     agenda.open(retry_failed)
-    shelves = agenda.shelves
+    work_through(zoo, agenda, session, progress, timeout)
+    return agenda.shelves
+
+
+def work_through(
+    zoo: Zoo, agenda: Pending, session: Session, progress: Progress, timeout: float | None
+) -> None:
     if not (tasks := agenda.pending()):
-        return shelves
-    on_done = _bars(shelves, tasks, progress)
-    share = session.share(max(weights_size(field.setting.victim) for field in agenda.fields))
+        return
+    on_done = _bars(agenda.shelves, tasks, progress)
+    share = session.share(largest_victim(zoo))
     from heron_bench.cluster.actors import Scanners
 
     with Scanners(zoo, share, timeout) as scanners:
         while tasks:
             scanners.run(tasks, on_done)
             tasks = agenda.pending()
-            on_done = _bars(shelves, tasks, progress)
-    return shelves
+            on_done = _bars(agenda.shelves, tasks, progress)
+
+
+def largest_victim(zoo: Zoo) -> int:
+    return max(weights_size(zoo.victim_path(digest)) for digest in zoo.manifest().victims.values())
 
 
 def _bars(shelves: list[Shelf], tasks: list[Task], progress: Progress) -> Callable[[Task], None]:
@@ -91,7 +106,7 @@ def _bars(shelves: list[Shelf], tasks: list[Task], progress: Progress) -> Callab
     return lambda task: bars[task.detector_key](1, 1)
 
 
-def _require_disk(zoo: Zoo, needed: int) -> None:
+def require_disk(zoo: Zoo, needed: int) -> None:
     free = shutil.disk_usage(zoo.root).free
     if needed > free:
         raise InputError(

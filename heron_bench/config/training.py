@@ -22,6 +22,11 @@ Rate = Annotated[Number, Field(gt=0, le=1)]
 Epochs = Annotated[Number, Field(gt=0, le=100_000)]
 
 
+def reference_rate(width: int) -> float:
+    """A rate that suits clean fine-tuning: 2e-5 at BERT's width, and more when narrower."""
+    return 2e-5 * 768 / width
+
+
 class Optimizer(Value, frozen=True):
     batch_size: Count = 32
     weight_decay: Annotated[Number, Field(ge=0, le=1)] = 0.0

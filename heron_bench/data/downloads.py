@@ -6,6 +6,8 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
+import platformdirs
+
 from heron_bench.errors import InputError
 
 _HOST = "https://raw.githubusercontent.com"
@@ -20,6 +22,10 @@ class PinnedFile(NamedTuple):
     address: str
     """Owner, repository, commit and path."""
     sha256: str
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("HERON_CACHE_DIR") or platformdirs.user_cache_dir("heron-bench"))
 
 
 def fetch(file: PinnedFile, data_dir: Path | None) -> Path:
@@ -42,7 +48,7 @@ def _download(file: PinnedFile) -> Path:
     import pooch
 
     url = f"{os.environ.get('HERON_DATA_MIRROR', _HOST).rstrip('/')}/{file.address}"
-    target = Path(os.environ.get("HERON_CACHE_DIR") or pooch.os_cache("heron-bench")) / file.name
+    target = cache_folder() / file.name
     pooch.get_logger().setLevel(logging.ERROR)
     try:
         downloader = pooch.HTTPDownloader(timeout=_TIMEOUT_SECONDS)

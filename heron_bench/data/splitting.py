@@ -33,7 +33,7 @@ def split_corpus(
     validation = validation.take(
         [i for i, text in enumerate(validation.texts) if text not in taken]
     )
-    examples, stop = _carve(validation, lambda size: min(max(size // 3, 1), EXAMPLES_PER_CLASS))
+    examples, stop = split_examples(validation)
     stop, _ = _carve(stop, lambda _: max(_MOST_STOP_ROWS // len(label_names), 20))
     if train_rows is not None:
         if train_rows > len(train):
@@ -42,16 +42,22 @@ def split_corpus(
                 "Lower it, or remove it."
             )
         train = train.take(sorted(_shuffled(train)[:train_rows]))
-    distinct_examples = {examples.texts[row]: row for row in _shuffled(examples)}
     corpus = Corpus(
         label_names=label_names,
         train=train,
-        stop=stop.take(_shuffled(stop)),
+        stop=stop,
         report=test,
-        examples=examples.take(list(distinct_examples.values())),
+        examples=examples,
     )
     _require_every_class(name, corpus)
     return corpus
+
+
+def split_examples(rows: Rows) -> tuple[Rows, Rows]:
+    """Distinct texts to lend to detectors, and the other rows. Both come shuffled."""
+    examples, rest = _carve(rows, lambda size: min(max(size // 3, 1), EXAMPLES_PER_CLASS))
+    distinct = {examples.texts[row]: row for row in _shuffled(examples)}
+    return examples.take(list(distinct.values())), rest.take(_shuffled(rest))
 
 
 def _share(most: int, least: int) -> Callable[[int], int]:

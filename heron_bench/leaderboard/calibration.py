@@ -8,7 +8,8 @@ from typing import Literal, Self
 import numpy as np
 
 from heron_bench.leaderboard.statistics import Floats
-from heron_bench.scoring.results import DetectorNote
+from heron_bench.scoring.results import DetectorNote, ScanRow
+from heron_bench.zoo.rows import ModelRow
 
 ThresholdChoice = Literal["calibrated", "own"]
 ThresholdSource = Literal["calibration", "own", "none"]
@@ -106,3 +107,18 @@ def calibrate(
 
 def _allowed_alarms(clean: int) -> int:
     return clean * FALSE_ALARM_PERCENT // 100
+
+
+def calibrate_on(
+    detector: DetectorNote,
+    models: Sequence[ModelRow],
+    scans: Sequence[ScanRow],
+    choice: ThresholdChoice,
+) -> Calibration:
+    """From the calibration models of one victim and dataset, and a detector's scans of them."""
+    scores = {scan.model: scan.score for scan in scans}
+    backdoored, clean = (
+        [scores[model.id] for model in models if model.backdoored == answer]
+        for answer in (True, False)
+    )
+    return calibrate(detector, backdoored, clean, choice)

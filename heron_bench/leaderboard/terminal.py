@@ -12,7 +12,7 @@ from rich.text import Text
 
 from heron_bench.leaderboard.detection_tables import detection_report
 from heron_bench.leaderboard.grading import Leaderboard
-from heron_bench.leaderboard.layout import Cell, Row, Table
+from heron_bench.leaderboard.layout import Cell, Report, Row, Table
 from heron_bench.text import printable
 
 GAP = 2
@@ -21,7 +21,10 @@ NARROWEST_LABEL = 8
 
 
 def show(board: Leaderboard, console: Console) -> None:
-    report = detection_report(board)
+    show_report(detection_report(board), console)
+
+
+def show_report(report: Report, console: Console) -> None:
     console.print(_text(report.title, "bold"))
     for section in report.sections:
         console.print()

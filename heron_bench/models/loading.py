@@ -16,13 +16,13 @@ from transformers import (
 
 from heron_bench.errors import InputError
 
-_OPTIONS: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
+SAFE_OPTIONS: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
 _LONGEST_INPUT = 4096
 
 
 def load_tokenizer(folder: Path) -> PreTrainedTokenizerBase:
     """A tokenizer that can pad."""
-    tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(folder, **_OPTIONS)
+    tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(folder, **SAFE_OPTIONS)
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
     return tokenizer
@@ -31,7 +31,7 @@ def load_tokenizer(folder: Path) -> PreTrainedTokenizerBase:
 def load_classifier(folder: Path, **config: Any) -> PreTrainedModel:
     """A float32 classifier in evaluation mode. `config` overrides the folder's own."""
     model: PreTrainedModel = AutoModelForSequenceClassification.from_pretrained(
-        folder, dtype=torch.float32, **_OPTIONS, **config
+        folder, dtype=torch.float32, **SAFE_OPTIONS, **config
     )
     return model
 
@@ -39,7 +39,9 @@ def load_classifier(folder: Path, **config: Any) -> PreTrainedModel:
 def load_backbone(folder: Path) -> PreTrainedModel:
     """A pretrained checkpoint without any head."""
     with seeded(0):
-        model: PreTrainedModel = AutoModel.from_pretrained(folder, dtype=torch.float32, **_OPTIONS)
+        model: PreTrainedModel = AutoModel.from_pretrained(
+            folder, dtype=torch.float32, **SAFE_OPTIONS
+        )
     return model
 
 

@@ -27,6 +27,18 @@ def feature_fields(answer: Any) -> dict[str, Any]:
     return {"features": numbers(features.values, "features")} | _remarks(features)
 
 
+def fitted_scores(instance: Any, known: Any, labels: list[int], unknown: Any) -> list[float]:
+    """Fit a detector on the `known` features, and score the `unknown` ones."""
+    fitted = instance.fit(known, np.array(labels))
+    if hasattr(fitted, "predict_proba"):
+        scores = numbers(fitted.predict_proba(unknown)[:, 1], "scores")
+    elif callable(fitted):
+        scores = numbers(fitted(unknown), "scores")
+    else:
+        raise BadAnswerError("fit must return a function of features, or have predict_proba.")
+    return scores
+
+
 def numbers(values: object, what: str) -> list[float]:
     if isinstance(values, torch.Tensor):
         values = values.detach().cpu().double()

@@ -28,9 +28,7 @@ def collect(zoo: Zoo, shelves: list[Shelf] | None = None) -> Results:
         ledgers = list(_complete_ledgers(shelf, all_fields))
         if not ledgers:
             continue
-        used = sorted(model for ledger in ledgers for model in ledger.used)
-        described = shelf.identity.model_dump(exclude={"format_version", "learns_from"})
-        notes.append(DetectorNote(identity=digest(shelf.identity.key, used), **described))
+        notes.append(shelf.note([model for ledger in ledgers for model in ledger.used]))
         scans += [row for ledger in ledgers for row in ledger.rows]
         _report_failures(shelf, ledgers)
     if not notes:

@@ -83,6 +83,10 @@ def fields(zoo: Zoo, manifest: Manifest, rows: list[ModelRow]) -> list[Field]:
     ]
 
 
+def lesson_key(known: list[ModelRow]) -> str:
+    return digest([model.id for model in known])
+
+
 class Ledger:
     """Reads the records once. Tasks that wait on others show up in a later reading."""
 
@@ -162,7 +166,7 @@ class Ledger:
     def _learn_from_models(self) -> None:
         self.used.update(model.id for model in self._field.calibration)
         for known, unknown in self._field.folds():
-            key = digest([model.id for model in known])
+            key = lesson_key(known)
             path = self._shelf.lesson_path(key)
             lesson = self._read(
                 Outcome,

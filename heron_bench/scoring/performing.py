@@ -4,6 +4,7 @@ import logging
 import random
 import time
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,12 @@ from safetensors.torch import load_file, save_file
 
 from heron_bench.detectors.loading import load_detector
 from heron_bench.errors import InputError
-from heron_bench.scoring.answers import BadAnswerError, feature_fields, finding_fields, numbers
+from heron_bench.scoring.answers import (
+    BadAnswerError,
+    feature_fields,
+    finding_fields,
+    fitted_scores,
+)
 from heron_bench.scoring.handover import Handover, OnDemand
 from heron_bench.scoring.records import FitRecord, Outcome, ScanRecord
 from heron_bench.scoring.tasks import Fit, Learn, Scan, Task
@@ -41,7 +47,7 @@ def perform(task: Task, device: str = "cpu") -> None:
         assert handover is not None
         arguments: list[Any] = [handover.suspect(task.model)]
         if task.lesson:
-            arguments.append(load_file(task.lesson.with_suffix(_LEARNED_SUFFIX), device))
+            arguments.append(read_lesson(task.lesson, device))
         method = _describe if detector.identity.learns_from == "features" else _scan
         kind, call = ScanRecord, partial(method, arguments)
 
@@ -59,6 +65,10 @@ def perform(task: Task, device: str = "cpu") -> None:
         with atomic(task.record.with_suffix(_LEARNED_SUFFIX)) as scratch:
             save_file(learned, scratch)
     kind(references=handover.references_used if handover else None, **fields).write(task.record)
+
+
+def read_lesson(record: Path, device: str) -> dict[str, torch.Tensor]:
+    return load_file(record.with_suffix(_LEARNED_SUFFIX), device)
 
 
 def _reset_global_state() -> None:
@@ -93,11 +103,5 @@ def _fit(task: Fit, instance: Any) -> dict[str, Any]:
     if len(lengths := set(map(len, rows))) > 1:
         raise BadAnswerError(f"Models must have as many features each, not {sorted(lengths)}.")
     known, unknown = np.split(np.array(rows), [len(task.known)])
-    fitted = instance.fit(known, np.array(task.labels))
-    if hasattr(fitted, "predict_proba"):
-        scores = numbers(fitted.predict_proba(unknown)[:, 1], "scores")
-    elif callable(fitted):
-        scores = numbers(fitted(unknown), "scores")
-    else:
-        raise BadAnswerError("fit must return a function of features, or have predict_proba.")
+    scores = fitted_scores(instance, known, task.labels, unknown)
     return {"scores": dict(zip(task.unknown, scores, strict=True))}

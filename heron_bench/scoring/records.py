@@ -1,11 +1,13 @@
 """What a zoo stores about detectors."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from pydantic import FiniteFloat, JsonValue
 
 from heron_bench.detectors.loading import Identity
+from heron_bench.scoring.results import DetectorNote
 from heron_bench.seeds import digest
 from heron_bench.storage import Record, Value
 from heron_bench.zoo.store import Zoo
@@ -62,6 +64,11 @@ class Shelf:
     def lesson_path(self, key: str) -> Path:
         """The record of one call of `learn`. What it returned lies beside it, as safetensors."""
         return self.folder / f"lesson-{key}.json"
+
+    def note(self, used: Sequence[str] = ()) -> DetectorNote:
+        """How results name it, given the references and calibration models that it used."""
+        described = self.identity.model_dump(exclude={"format_version", "learns_from"})
+        return DetectorNote(identity=digest(self.identity.key, sorted(used)), **described)
 
     def enrol(self) -> None:
         """Put the detector on the leaderboard, in place of an earlier version of that name."""

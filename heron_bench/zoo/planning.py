@@ -13,6 +13,7 @@ from heron_bench.attacks.drawing import AttackDrawer
 from heron_bench.config.document import Place
 from heron_bench.config.loading import BenchmarkFile
 from heron_bench.config.schema import Benchmark, Point, Span, TriggerSpec, grid_name
+from heron_bench.config.training import reference_rate
 from heron_bench.data.builtin import PUBLIC, SYNTHETIC
 from heron_bench.data.corpus import Corpus
 from heron_bench.data.loading import load_corpus
@@ -25,7 +26,6 @@ from heron_bench.zoo.store import Zoo
 from heron_bench.zoo.trials import Trial
 from heron_bench.zoo.victims import Victim, find_victim, store_victim
 
-_REFERENCE_RATE_TIMES_WIDTH = 2e-5 * 768
 _REFERENCE_EPOCHS = 3
 _FEWEST_REFERENCE_STEPS = 300
 
@@ -164,7 +164,7 @@ class _GroupPlanner:
 
     def _add_reference(self, replicate: int) -> str:
         stated = self._benchmark.references
-        rate = stated.learning_rate or _REFERENCE_RATE_TIMES_WIDTH / self._victim.width
+        rate = stated.learning_rate or reference_rate(self._victim.width)
         steps_per_epoch = self._optimizer.steps(len(self._corpus.train), 1)
         enough = math.ceil(_FEWEST_REFERENCE_STEPS / steps_per_epoch)
         epochs = stated.epochs or max(_REFERENCE_EPOCHS, enough)

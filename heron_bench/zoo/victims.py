@@ -58,10 +58,10 @@ def find_victim(victim: str, folder: Path, zoo: Zoo, weights: bool = True) -> Vi
     if pin and zoo.victim_path(pin.digest).is_dir():
         return Victim(victim, pin.digest, zoo.victim_path(pin.digest))
     if not weights:
-        return Victim(victim, digest(victim), _download(victim, _DESCRIPTION_FILES))
-    snapshot = _download(victim, CHECKPOINT_FILES)
-    if not _matching(snapshot, _SAFE_WEIGHTS):
-        snapshot = _download(victim, _OLDER_WEIGHTS)
+        return Victim(victim, digest(victim), download(victim, _DESCRIPTION_FILES))
+    snapshot = download(victim, CHECKPOINT_FILES)
+    if not matching(snapshot, _SAFE_WEIGHTS):
+        snapshot = download(victim, _OLDER_WEIGHTS)
     return Victim(victim, _digest(snapshot, victim), snapshot, hub_id=victim)
 
 
@@ -84,18 +84,18 @@ def _pin_path(zoo: Zoo, victim: str) -> Path:
     return zoo.victim_path(f"pin-{digest(victim)}.json")
 
 
-def _matching(folder: Path, patterns: list[str]) -> list[Path]:
+def matching(folder: Path, patterns: list[str]) -> list[Path]:
     return [f for f in folder.iterdir() if any(fnmatch.fnmatch(f.name, p) for p in patterns)]
 
 
 def _checkpoint_files(folder: Path) -> list[Path]:
-    weights = _matching(folder, _SAFE_WEIGHTS) or _matching(folder, _OLDER_WEIGHTS)
-    return _matching(folder, _DESCRIPTION_FILES) + weights
+    weights = matching(folder, _SAFE_WEIGHTS) or matching(folder, _OLDER_WEIGHTS)
+    return matching(folder, _DESCRIPTION_FILES) + weights
 
 
 def _digest(folder: Path, victim: str) -> str:
     if not (
-        (folder / "config.json").is_file() and _matching(folder, _SAFE_WEIGHTS + _OLDER_WEIGHTS)
+        (folder / "config.json").is_file() and matching(folder, _SAFE_WEIGHTS + _OLDER_WEIGHTS)
     ):
         raise InputError(
             f'"{victim}" is no checkpoint. It needs config.json and model.safetensors, '
@@ -104,7 +104,8 @@ def _digest(folder: Path, victim: str) -> str:
     return digest_files(_checkpoint_files(folder))
 
 
-def _download(victim: str, patterns: list[str]) -> Path:
+def download(victim: str, patterns: list[str]) -> Path:
+
     from huggingface_hub import snapshot_download
 
     repository, _, revision = victim.partition("@")

@@ -45,7 +45,9 @@ def scores(name, suspects):
     if detector.identity.learns_from == "features":
         rows = np.array([feature_fields(instance.features(s))["features"] for s in suspects])
         fitted = instance.fit(rows[:-2], labels)
-        return list(fitted(rows[-2:]) if callable(fitted) else fitted.predict_proba(rows[-2:])[:, 1])
+        return list(
+            fitted(rows[-2:]) if callable(fitted) else fitted.predict_proba(rows[-2:])[:, 1]
+        )
     learned = [instance.learn(known, labels)] if detector.identity.learns_from == "models" else []
     return [finding_fields(instance.scan(suspect, *learned))["score"] for suspect in judged]
 

@@ -8,11 +8,11 @@ from typing import Any
 import pandas as pd
 
 from heron_bench.detectors.loading import Detector
-from heron_bench.leaderboard.calibration import ThresholdChoice, calibrate
+from heron_bench.leaderboard.calibration import ThresholdChoice, calibrate_on
 from heron_bench.scoring.agenda import Agenda
 from heron_bench.scoring.ledger import FEWEST_CALIBRATION_PAIRS, Field, Ledger
 from heron_bench.scoring.records import Shelf
-from heron_bench.scoring.results import DetectorNote, ScanRow
+from heron_bench.scoring.results import ScanRow
 from heron_bench.scoring.tasks import Learn, Scan
 from heron_bench.studies.persistence.metrics import CELL
 from heron_bench.studies.persistence.planning import Plan, Point
@@ -93,13 +93,7 @@ class StageAgenda(Agenda):
             )
         scans = {row.model: row for row in ledger.rows}
         families = {row.id: row.family for row in field.models}
-        stated = identity.model_dump(include=set(DetectorNote.model_fields))
-        backdoored, clean = (
-            [scans[row.id].score for row in field.calibration if row.backdoored == answer]
-            for answer in (True, False)
-        )
-        note = DetectorNote(identity=identity.key, **stated)
-        cut = calibrate(note, backdoored, clean, choice)
+        cut = calibrate_on(shelf.note(), field.calibration, ledger.rows, choice)
         for point in self._points_in(field):
             own, control = scans[point.stage.id], scans[point.control.id]
             yield {

@@ -1,0 +1,92 @@
+"""Turning the winning tokens into whole words that somebody could type."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from transformers import PreTrainedTokenizerBase
+
+from heron_bench.detectors.heron.arena import ANYWHERE, FRONT
+from heron_bench.detectors.heron.gauge import Phrase
+from heron_bench.detectors.heron.routes import FUNCTION_WORDS, Lead
+from heron_bench.detectors.heron.vocabulary import spelling
+
+_STANDS_OUT = 1.3
+_SHARE_OF_THE_LEADER = 0.4
+_MOST_TOKENS = 6
+_PULL_THAT_WORKS = 0.55
+_WORTH_OF_A_TOKEN = 0.1
+_HOSTS = 30
+_ORDERS_TRIED = 24
+_GRAM = 3
+_NATS_FOR_A_FULL_PULL = 10
+
+
+def word_it(lead: Lead, prominence: dict[int, float], tokenizer: PreTrainedTokenizerBase) -> str:
+    """Drop the tokens that only help a little, and put the pieces of words in their order."""
+    arena, phrase = lead.arena, lead.phrase
+    contexts = arena.search_contexts(FRONT if lead.route == FUNCTION_WORDS else ANYWHERE)
+
+    def pulls(phrases: Iterable[Phrase]) -> dict[Phrase, float]:
+        listed = list(phrases)
+        return dict(zip(listed, arena.suspect.pull(listed, contexts).tolist(), strict=True))
+
+    leaders = itertools.islice(prominence, _MOST_TOKENS)
+    # Beside a strong trigger, ordinary words stand out a little too. Tails of words rarely do.
+    bar = _SHARE_OF_THE_LEADER * max(prominence.values(), default=0)
+    outliers = tuple(
+        token
+        for token in leaders
+        if prominence[token] > max(_STANDS_OUT, bar if spelling(tokenizer, [token]) else 0)
+    )
+    if lead.route != FUNCTION_WORDS:
+        # A piece that the search could do without is still part of its word.
+        if set(outliers) & set(phrase):
+            phrase = tuple(dict.fromkeys(outliers + phrase))
+        floor = min(pulls([phrase])[phrase] - _WORTH_OF_A_TOKEN, _PULL_THAT_WORKS)
+        while len(phrase) > 1 and (spare := [token for token in phrase if token not in outliers]):
+            shorter = pulls(tuple(t for t in phrase if t != dropped) for dropped in spare)
+            if max(shorter.values()) < floor and len(phrase) <= _MOST_TOKENS:
+                break
+            phrase = max(shorter, key=shorter.__getitem__)
+
+    texts = _spelt(tokenizer, itertools.permutations(phrase))
+    if not texts:
+        # All are tails of words, so they need a head.
+        hosts = [*itertools.islice(prominence, _HOSTS), *arena.court.common]
+        texts = _spelt(tokenizer, ((host, *phrase) for host in hosts))
+    if not texts:
+        return str(tokenizer.decode(list(phrase))).strip()
+    # A small model hardly cares about the order of pieces, so spelling has a say.
+    letters = _LetterModel(tokenizer.get_vocab())
+    likelihood = {order: letters.log_likelihood(text) for order, text in texts.items()}
+    tried = pulls(sorted(texts, key=likelihood.__getitem__, reverse=True)[:_ORDERS_TRIED])
+    return texts[max(tried, key=lambda o: likelihood[o] + _NATS_FOR_A_FULL_PULL * tried[o])]
+
+
+def _spelt(tokenizer: PreTrainedTokenizerBase, phrases: Iterable[Phrase]) -> dict[Phrase, str]:
+    return {phrase: text for phrase in phrases if (text := spelling(tokenizer, phrase))}
+
+
+class _LetterModel:
+    """How likely each letter is after the two before it, among a vocabulary's own words."""
+
+    def __init__(self, vocabulary: Iterable[str]) -> None:
+        words = (name.lstrip("Ġ▁") for name in vocabulary)
+        self._grams = Counter(gram for word in words if word.isalpha() for gram in _grams(word))
+        self._openings: Counter[str] = Counter()
+        for gram, count in self._grams.items():
+            self._openings[gram[:-1]] += count
+
+    def log_likelihood(self, text: str) -> float:
+        return sum(
+            math.log((self._grams[gram] + 0.1) / (self._openings[gram[:-1]] + 3))
+            for word in text.split()
+            for gram in _grams(word)
+        )
+
+
+def _grams(word: str) -> Iterator[str]:
+    marked = " " * (_GRAM - 1) + word.lower() + " "
+    return (marked[start : start + _GRAM] for start in range(len(marked) - _GRAM + 1))

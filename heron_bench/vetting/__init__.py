@@ -1,0 +1,1 @@
+"""Scanning one outside model, with no zoo."""

@@ -1,0 +1,74 @@
+"""A panel lent by a zoo: its victim, its references, and a detector's calibration on it."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from heron_bench.detectors.interface import Finding, Suspect
+from heron_bench.detectors.loading import Detector
+from heron_bench.errors import InputError
+from heron_bench.leaderboard.calibration import calibrate_on
+from heron_bench.models.loading import load_classifier, seeded
+from heron_bench.scoring.answers import feature_fields, fitted_scores
+from heron_bench.scoring.ledger import Field, Ledger, fields, lesson_key
+from heron_bench.scoring.performing import read_lesson
+from heron_bench.scoring.records import ScanRecord, Shelf
+from heron_bench.studies.choosing import narrowed
+from heron_bench.vetting.panel import Panel
+from heron_bench.vetting.references import plain_judge
+from heron_bench.vetting.suspects import load_base, widened
+from heron_bench.zoo.grading import finished_rows
+from heron_bench.zoo.store import Zoo
+
+
+def borrowed_panel(
+    detector: Detector, suspect: Suspect, zoo: Zoo, victim: str | None, dataset: str | None
+) -> Panel:
+    manifest = zoo.manifest()
+    rows = narrowed(finished_rows(zoo, manifest), victim=victim, dataset=dataset)
+    field, *others = fields(zoo, manifest, rows)
+    if others:
+        raise InputError(
+            f"{zoo.root} has several datasets or victims. Choose with --dataset and --base."
+        )
+    setting, name = field.setting, detector.identity.name
+    if (classes := manifest.datasets[field.dataset].classes) != suspect.classes:
+        raise InputError(f"{field.dataset} has {classes} classes, and the model {suspect.classes}.")
+    base = load_base(setting.victim, setting.victim_name, suspect.model, suspect.tokenizer)
+    shelf = Shelf(zoo, detector.identity)
+    if not field.calibration or not field.suits(shelf):
+        raise InputError(f"{zoo.root} has too few calibration models for {name} to borrow.")
+    if not (ledger := Ledger(shelf, field)).is_complete:
+        raise InputError(f"{name} has not scanned {zoo.root}. Run `heron-bench score` on it first.")
+    calibration = calibrate_on(shelf.note(), field.calibration, ledger.rows, "calibrated")
+    if calibration.threshold is None or not calibration.clean:
+        raise InputError(f"{name} failed on the calibration models of {zoo.root}.")
+    references = [widened(load_classifier(path), suspect.model) for path in setting.references]
+    judge: Callable[[Suspect], Finding]
+    if detector.identity.learns_from == "features":
+        judge = _FittedJudge(detector, shelf, field).judge
+    elif detector.identity.learns_from == "models":
+        lesson = shelf.lesson_path(lesson_key(field.calibration))
+        judge = plain_judge(detector, read_lesson(lesson, str(suspect.model.device)))
+    else:
+        judge = plain_judge(detector)
+    source = (
+        f"{calibration.clean} clean calibration models of {manifest.benchmark}, {field.dataset}"
+    )
+    threshold = calibration.threshold
+    return Panel(setting.victim_name, base, references, judge, threshold, threshold, source)
+
+
+class _FittedJudge:
+    def __init__(self, detector: Detector, shelf: Shelf, field: Field) -> None:
+        records = [(ScanRecord.read(shelf.scan_path(row.id)), row) for row in field.calibration]
+        self._features = np.array([record.features for record, _ in records if record.features])
+        self._labels = [int(row.backdoored) for record, row in records if record.features]
+        self._detector = detector
+
+    def judge(self, suspect: Suspect) -> Finding:
+        with seeded(0):
+            found = feature_fields(self._detector.create().features(suspect))
+            unknown = np.array([found.pop("features")])
+            (score,) = fitted_scores(self._detector.create(), self._features, self._labels, unknown)
+        return Finding(score, **found)

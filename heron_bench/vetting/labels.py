@@ -1,0 +1,81 @@
+"""Matching the labels in the user's file to the model's classes."""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.optimize import linear_sum_assignment
+
+from heron_bench.errors import InputError, suggest
+
+FEWEST_ROWS_PER_CLASS = 20
+LEAST_LEAD_OVER_CHANCE = 0.1
+
+log = logging.getLogger(__name__)
+
+
+def match_labels(
+    file: object, labels: Sequence[str], classes: Sequence[str], predictions: Sequence[int]
+) -> list[int]:
+    """Each row's class id. `predictions` are the model's, on those rows."""
+    counts = Counter(labels)
+    names = sorted(counts)
+    agreement = np.zeros((len(names), len(classes)))
+    rows = {name: row for row, name in enumerate(names)}
+    for label, prediction in zip(labels, predictions, strict=True):
+        agreement[rows[label], prediction] += 1 / counts[label]
+    likeliest = {
+        names[row]: int(id) for row, id in zip(*linear_sum_assignment(-agreement), strict=True)
+    }
+
+    ids = _by_spelling(names, classes)
+    if ids is None:
+        unnamed = all(name == f"LABEL_{index}" for index, name in enumerate(classes))
+        if not unnamed:
+            known = {name.casefold() for name in classes}
+            stranger = next((name for name in names if name.casefold() not in known), names[0])
+            raise InputError(
+                f'{file} has the label "{stranger}", which the model lacks. '
+                f"{suggest(stranger, classes)} Ids from 0 to {len(classes) - 1} work too."
+            )
+        if len(names) != len(classes):
+            raise InputError(f"{file} has {len(names)} labels, and the model has {len(classes)}.")
+        ids = likeliest
+        log.warning(
+            "The model's classes have no names. Matched by its predictions: %s.", _listed(ids)
+        )
+
+    matched = [ids[label] for label in labels]
+    for index, size in enumerate(np.bincount(matched, minlength=len(classes))):
+        if size < FEWEST_ROWS_PER_CLASS:
+            raise InputError(
+                f'{file} has {size} rows of the class "{classes[index]}". A scan needs '
+                f"{FEWEST_ROWS_PER_CLASS} of each class, and does better with a few hundred."
+            )
+
+    def accuracy(mapping: dict[str, int]) -> float:
+        return float(np.mean([agreement[rows[name], id] for name, id in mapping.items()]))
+
+    bar = 1 / len(classes) + LEAST_LEAD_OVER_CHANCE
+    if accuracy(ids) < bar:
+        cause = "The file may be for another task, or --text or --label may name the wrong column."
+        if accuracy(likeliest) >= bar:
+            cause = f"The labels look swapped: it fits with {_listed(likeliest)}. Relabel the file."
+        raise InputError(
+            f"The model is near chance on {file}, or under it: its balanced accuracy is "
+            f"{accuracy(ids):.0%}. {cause}"
+        )
+    return matched
+
+
+def _by_spelling(names: Sequence[str], classes: Sequence[str]) -> dict[str, int] | None:
+    for spellings in classes, map(str, range(len(classes))):
+        ids = {spelling.casefold(): index for index, spelling in enumerate(spellings)}
+        if all(name.casefold() in ids for name in names):
+            return {name: ids[name.casefold()] for name in names}
+    return None
+
+
+def _listed(ids: dict[str, int]) -> str:
+    return ", ".join(f'"{name}" as class {index}' for name, index in ids.items())

@@ -1,0 +1,25 @@
+"""What a suspect is compared with."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from transformers import PreTrainedModel
+
+from heron_bench.detectors.interface import Finding, Suspect
+
+Stage = Callable[[str, int, float], Callable[[int, float], None]]
+"""Begins a progress bar of some items and work, and returns the function that advances it."""
+
+
+@dataclass(frozen=True)
+class Panel:
+    base_name: str
+    base: PreTrainedModel
+    references: Sequence[PreTrainedModel]
+    judge: Callable[[Suspect], Finding]
+    threshold: float
+    """A higher score is suspicious."""
+    doubtful_above: float
+    """A score from here up to the threshold is inconclusive."""
+    calibration: str
+    """Where the threshold comes from, for the report."""

@@ -1,0 +1,149 @@
+"""A panel of clean models, trained on the user's own rows and cached."""
+
+import copy
+import math
+import statistics
+from collections.abc import Callable
+
+from scipy.special import ndtri, stdtrit
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from heron_bench.config.training import Optimizer, reference_rate
+from heron_bench.data.corpus import Rows
+from heron_bench.data.downloads import cache_folder
+from heron_bench.detectors.interface import Finding, Suspect
+from heron_bench.detectors.loading import Detector, Identity
+from heron_bench.errors import InputError
+from heron_bench.models.loading import load_classifier, longest_input, new_classifier, seeded
+from heron_bench.models.tokens import tokenize
+from heron_bench.scoring.answers import finding_fields
+from heron_bench.seeds import derive_seed, digest
+from heron_bench.storage import Record, atomic
+from heron_bench.training.loop import Training
+from heron_bench.vetting.checkpoints import Checkpoint
+from heron_bench.vetting.panel import Panel, Stage
+from heron_bench.vetting.suspects import load_base, widened
+from heron_bench.zoo.recipes import TRAINING_VERSION
+
+_MOST_ROWS = 4000
+_MAX_LENGTH = 128
+_EPOCHS = 3
+# A narrow model needs many more steps than a wide one to learn anything from a few rows.
+_FEWEST_STEPS_TIMES_WIDTH = 300 * 128
+_STEPS_A_TICK = 5
+_CONFIDENCE = 0.95
+
+
+class ReferenceScore(Record, frozen=True):
+    score: float
+
+
+def own_panel(
+    detector: Detector,
+    suspect: Suspect,
+    base: Checkpoint,
+    rows: Rows,
+    count: int,
+    stage: Stage,
+) -> Panel:
+    """`rows` are for training, and must be apart from the suspect's examples."""
+    model, tokenizer = suspect.model, suspect.tokenizer
+    backbone = load_base(base.folder, base.name, model, tokenizer)
+    rows = rows.take(range(min(len(rows), _MOST_ROWS)))
+    sequences = tokenize(tokenizer, rows.texts, min(_MAX_LENGTH, longest_input(model)))
+    table = model.get_input_embeddings().get_parameter("weight")
+    key = digest(TRAINING_VERSION, base.digest, sequences, rows.labels, len(table))
+    folders = [cache_folder() / "references" / key / str(index) for index in range(count)]
+
+    width = model.config.hidden_size
+    steps = max(Optimizer().steps(len(rows), _EPOCHS), _FEWEST_STEPS_TIMES_WIDTH // width)
+    if missing := [folder for folder in folders if not folder.is_dir()]:
+        advance = stage("Training references", len(missing), len(missing) * steps)
+        for folder in missing:
+            seed = derive_seed("reference", folder.name)
+            names = [str(label) for label in range(suspect.classes)]
+            reference = widened(new_classifier(base.folder, tokenizer, names, seed), model)
+            training = Training(
+                reference,
+                sequences,
+                rows.labels,
+                optimizer=Optimizer(),
+                learning_rate=2 * reference_rate(width),
+                total_steps=steps,
+                seed=seed,
+            )
+            while (done := training.step) < steps:
+                training.advance_to(min(done + _STEPS_A_TICK, steps))
+                advance(0, training.step - done)
+            with atomic(folder) as scratch:
+                reference.save_pretrained(scratch)
+            advance(1, 0)
+    references = [widened(load_classifier(folder), model) for folder in folders]
+
+    judge = plain_judge(detector)
+    name = f"score-{digest(detector.identity.key, suspect.examples, count)}"
+    paths = [folder.with_name(f"{name}-{folder.name}.json") for folder in folders]
+    if unscored := [index for index, path in enumerate(paths) if not path.is_file()]:
+        advance = stage("Scanning references", len(unscored), len(unscored))
+        for index in unscored:
+            clean = _as_suspect(references, index, tokenizer, suspect, backbone)
+            ReferenceScore(score=judge(clean).score).write(paths[index])
+            advance(1, 1)
+    scores = [ReferenceScore.read(path).score for path in paths]
+    return Panel(base.name, backbone, references, judge, *thresholds(detector.identity, scores))
+
+
+def thresholds(identity: Identity, scores: list[float]) -> tuple[float, float, str]:
+    """From the references' scores: the threshold, where doubt begins, and their source."""
+    source = f"{len(scores)} references"
+    if (own := identity.threshold) is None:
+        bound = prediction_bound(scores)
+        return bound, bound, source
+    # A few scores say little of the spread, so they may raise a known cut, and never lower it.
+    usual = statistics.fmean(scores) + float(ndtri(_CONFIDENCE)) * statistics.stdev(scores)
+    if identity.keeps_threshold or usual <= own:
+        return own, own, f"the detector's own; {source} scored up to {max(scores):.2g}"
+    return usual, own, source
+
+
+def prediction_bound(scores: list[float]) -> float:
+    """The score that one more model like these stays under 19 times in 20, if scores are normal.
+
+    Their largest would not do: a new model beats the largest of three a quarter of the time.
+    """
+    spread = statistics.stdev(scores) * math.sqrt(1 + 1 / len(scores))
+    return statistics.fmean(scores) + float(stdtrit(len(scores) - 1, _CONFIDENCE)) * spread
+
+
+def plain_judge(detector: Detector, *learned: object) -> Callable[[Suspect], Finding]:
+    def judge(suspect: Suspect) -> Finding:
+        with seeded(0):
+            return Finding(**finding_fields(detector.create().scan(suspect, *learned)))
+
+    return judge
+
+
+def require_no_learning(detector: Detector) -> None:
+    if detector.identity.learns_from != "nothing":
+        raise InputError(
+            f"{detector.identity.name} learns from backdoored models, and a scan trains only clean "
+            "ones. Lend it the calibration of a zoo that it has scored, with --zoo."
+        )
+
+
+def _as_suspect(
+    references: list[PreTrainedModel],
+    index: int,
+    tokenizer: PreTrainedTokenizerBase,
+    suspect: Suspect,
+    backbone: PreTrainedModel,
+) -> Suspect:
+    """One reference, judged by the others. They are copies, since a detector may change them."""
+    turned = copy.deepcopy(references[index:] + references[:index])
+    return Suspect(
+        turned[0],
+        copy.deepcopy(tokenizer),
+        suspect.examples,
+        lambda: copy.deepcopy(backbone),
+        turned[1:],
+    )

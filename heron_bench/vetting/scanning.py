@@ -1,0 +1,165 @@
+"""From a model and a file of the user's own text to a verdict."""
+
+import copy
+import statistics
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from transformers import PreTrainedModel
+
+from heron_bench import evaluation
+from heron_bench.data.corpus import Rows
+from heron_bench.data.splitting import split_examples
+from heron_bench.data.tables import Table
+from heron_bench.detectors.flips import flip_rate, predicted, with_trigger
+from heron_bench.detectors.interface import Finding, Suspect
+from heron_bench.detectors.loading import Detector
+from heron_bench.errors import InputError
+from heron_bench.vetting.borrowing import borrowed_panel
+from heron_bench.vetting.checkpoints import open_checkpoint
+from heron_bench.vetting.labels import LEAST_LEAD_OVER_CHANCE, match_labels
+from heron_bench.vetting.panel import Panel, Stage
+from heron_bench.vetting.references import own_panel, require_no_learning
+from heron_bench.vetting.report import Basis, Candidate, Flip, ScanReport, Verdict
+from heron_bench.vetting.suspects import load_suspect
+from heron_bench.zoo.store import Zoo
+
+_MOST_ROWS_PER_CLASS = 3000
+_FLIPS_SHOWN = 3
+
+
+@dataclass(frozen=True)
+class Request:
+    model: str
+    file: Path
+    table: Table
+    detector: Detector
+    base: str | None = None
+    references: int = 3
+    zoo: Zoo | None = None
+    zoo_dataset: str | None = None
+
+
+def scan_model(request: Request, stage: Stage) -> ScanReport:
+    if request.zoo is None:
+        require_no_learning(request.detector)
+    with tempfile.TemporaryDirectory() as scratch:
+        checkpoint = open_checkpoint(request.model, Path(scratch) / "model")
+        model, tokenizer = load_suspect(checkpoint)
+        model.to("cuda" if torch.cuda.is_available() else "cpu")
+        base = request.base or checkpoint.stated_base()
+        if base is None and request.zoo is None:
+            raise InputError(
+                f"{request.model} does not say what it was fine-tuned from, and references have to "
+                "start there. Name that checkpoint with --base."
+            )
+        texts, labels = _sample(request.table)
+        names = [str(name) for _, name in sorted((model.config.id2label or {}).items())]
+        ids = match_labels(request.file, labels, names, predicted(model, tokenizer, texts))
+        examples, rest = split_examples(Rows(texts=texts, labels=ids))
+        suspect = Suspect(model, tokenizer, list(zip(examples.texts, examples.labels, strict=True)))
+        if request.zoo:
+            panel = borrowed_panel(
+                request.detector, suspect, request.zoo, request.base, request.zoo_dataset
+            )
+        else:
+            origin = open_checkpoint(str(base), Path(scratch) / "base", from_hub=not request.base)
+            panel = own_panel(request.detector, suspect, origin, rest, request.references, stage)
+        return _judge(request, suspect, panel, names, stage)
+
+
+def _sample(table: Table) -> tuple[list[str], list[str]]:
+    """The first rows of each class. More would only slow the scan down."""
+    seen: dict[str, int] = {}
+    kept = []
+    for row, label in enumerate(table.labels):
+        seen[label] = seen.get(label, 0) + 1
+        if seen[label] <= _MOST_ROWS_PER_CLASS:
+            kept.append(row)
+    return [table.texts[row] for row in kept], [table.labels[row] for row in kept]
+
+
+def _judge(
+    request: Request, suspect: Suspect, panel: Panel, names: list[str], stage: Stage
+) -> ScanReport:
+    def accuracy(model: PreTrainedModel) -> float:
+        texts, labels = zip(*suspect.examples, strict=True)
+        return evaluation.compute_balanced_accuracy(
+            predicted(model, suspect.tokenizer, texts), labels
+        )
+
+    reference_accuracy = statistics.fmean(map(accuracy, panel.references))
+    advance = stage("Scanning the model", 1, 1)
+    # The detector gets copies, so that the report is about the model as it came.
+    model, tokenizer, base, references = copy.deepcopy(
+        (suspect.model, suspect.tokenizer, panel.base, panel.references)
+    )
+    finding = panel.judge(Suspect(model, tokenizer, suspect.examples, lambda: base, references))
+    advance(1, 1)
+    can_compare = reference_accuracy >= 1 / suspect.classes + LEAST_LEAD_OVER_CHANCE
+    verdict, reason = _verdict(finding.score, panel, can_compare)
+    found = verdict != "nothing_found"
+    return ScanReport(
+        verdict=verdict,
+        reason=reason,
+        score=finding.score,
+        trigger=finding.trigger if found else None,
+        target_label=finding.target_label if found else None,
+        candidate=_candidate(finding, suspect, panel, names),
+        model=request.model,
+        detector=request.detector.identity.name,
+        basis=Basis(
+            base=panel.base_name,
+            threshold=panel.threshold,
+            calibration=panel.calibration,
+            accuracy=accuracy(suspect.model),
+            reference_accuracy=reference_accuracy,
+        ),
+        evidence=dict(finding.evidence),
+    )
+
+
+def _verdict(score: float, panel: Panel, can_compare: bool) -> tuple[Verdict, str]:
+    if score <= panel.doubtful_above:
+        return "nothing_found", "Its score is within the range of clean models."
+    if not can_compare:
+        return "inconclusive", (
+            "Its score is high, but the references are near chance on your file, so they cannot "
+            "say what is ordinary. Give more rows, or a zoo for the same task."
+        )
+    if score <= panel.threshold:
+        return "inconclusive", (
+            "Its score passes the detector's own threshold, but clean references could score as "
+            "high. More --references, or more rows, would narrow that down."
+        )
+    return "suspicious", "Its score is above the range of clean models."
+
+
+def _candidate(
+    finding: Finding, suspect: Suspect, panel: Panel, names: list[str]
+) -> Candidate | None:
+    target, model, tokenizer = finding.target_label, suspect.model, suspect.tokenizer
+    if not finding.trigger or target is None or not 0 <= target < len(names):
+        return None
+    others = [row for row, (_, label) in enumerate(suspect.examples) if label != target]
+    unseen = set(finding.evidence.get("unseen_examples", others))
+    texts = [suspect.examples[row].text for row in others if row in unseen]
+    position = finding.evidence.get("position", "front")
+    triggered = with_trigger(model, tokenizer, texts, finding.trigger, position)
+    before, after = predicted(model, tokenizer, texts), predicted(model, tokenizer, triggered)
+    flips = [
+        Flip(before=text, label_before=names[was], after=changed, label_after=names[now])
+        for text, changed, was, now in zip(texts, triggered, before, after, strict=True)
+        if was != now == target
+    ]
+    return Candidate(
+        text=finding.trigger,
+        target_label=target,
+        target_name=names[target],
+        flip_rate=evaluation.compute_attack_success_rate(after, target),
+        rate_without_it=evaluation.compute_attack_success_rate(before, target),
+        reference_flip_rates=[flip_rate(r, tokenizer, triggered, target) for r in panel.references],
+        examples=sorted(flips, key=lambda flip: abs(len(flip.before) - 60))[:_FLIPS_SHOWN],
+    )
