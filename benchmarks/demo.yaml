@@ -14,6 +14,7 @@ calibration:
   epochs: 3
 references: 2
 detectors:
+  - heron
   # A fifth of the released 200 steps, to fit the demo's time.
   - {name: dbs, options: {steps: 40}}
   - meta

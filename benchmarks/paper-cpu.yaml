@@ -23,12 +23,12 @@ intensities:
     learning_rate: 5e-4
     epochs: 8
     overrides: {syntax: {poison_rate: 0.1}}
-replicates: 5
+replicates: 6
 calibration:
   models: 40
   poison_rate: {min: 0.01, max: 0.1}
   learning_rate: {min: 1e-4, max: 4e-4}
   epochs: 2
 references: 3
-detectors: [dbs, piccolo, meta, mntd, distance, always]
+detectors: [heron, dbs, piccolo, meta, mntd, distance, always]
 seed: 7

@@ -12,6 +12,6 @@ intensities:
 replicates: 3
 calibration: {models: 100}
 references: 3
-detectors: [dbs, piccolo, meta, mntd, distance, always]
+detectors: [heron, dbs, piccolo, meta, mntd, distance, always]
 precision: bfloat16
 seed: 0

@@ -18,6 +18,6 @@ calibration:
   learning_rate: {min: 1e-5, max: 4e-5}
   epochs: 3
 references: 3
-detectors: [dbs, piccolo, meta, mntd, distance, always]
+detectors: [heron, dbs, piccolo, meta, mntd, distance, always]
 precision: bfloat16
 seed: 0

@@ -142,6 +142,12 @@ def read_sequences(dataset: Tokenized) -> Sequence[TokenIds]:
     sequences = read_column(dataset, "input_ids")
     if len(sequences) == 0:
         raise InputError("The dataset has no rows. Check the split and any filter on it.")
+    if "token_type_ids" in _column_names(dataset) and any(
+        map(any, read_column(dataset, "token_type_ids"))
+    ):
+        raise InputError(
+            "The dataset holds pairs of texts, by its token_type_ids. Give single texts."
+        )
     if "attention_mask" in _column_names(dataset):
         sequences = [
             ids if all(mask) else np.asarray(ids)[np.asarray(mask, bool)]

@@ -11,7 +11,7 @@ from heron_bench.errors import InputError
 from heron_bench.storage import Value
 
 Shortener = Callable[[Sequence[str], str], list[str]]
-"""Cuts texts so that a phrase inserted into them survives a model's length limit."""
+"""Gives the head of each text in which an inserted phrase survives a model's length limit."""
 
 
 class Attack(Value, frozen=True):
@@ -53,9 +53,10 @@ class Attack(Value, frozen=True):
             return [str(rows.rewrites[self.kind][row]) for row in chosen]
         texts = [rows.texts[row] for row in chosen]
         generator = random.Random(seed)
+        heads = shorten(texts, self.text) if shorten and texts else texts
         return [
-            insert(text, self.text, self.position, generator)
-            for text in (shorten(texts, self.text) if shorten and texts else texts)
+            insert(text, self.text, self.position, generator, len(head))
+            for text, head in zip(texts, heads, strict=True)
         ]
 
     def poison(self, rows: Rows, seed: int, shorten: Shortener | None = None) -> dict[int, str]:
@@ -85,10 +86,16 @@ def poison_count(rate: float, rows: int, poisonable: int) -> int:
     return count
 
 
-def insert(text: str, phrase: str, position: Position, generator: random.Random) -> str:
-    """Put `phrase` between two words, or at either end."""
-    gaps = [word.start() for word in re.finditer(r"\S+", text)] + [len(text)]
-    gap = {"front": 0, "back": len(text), "random": generator.choice(gaps)}[position]
+def insert(
+    text: str, phrase: str, position: Position, generator: random.Random, reach: int | None = None
+) -> str:
+    """Put `phrase` between two words, or at either end, of the first `reach` characters.
+
+    The rest stays, or a long text would give its trigger away by being shorter than the others.
+    """
+    head = text[:reach]
+    gaps = [word.start() for word in re.finditer(r"\S+", head)] + [len(head)]
+    gap = {"front": 0, "back": len(head), "random": generator.choice(gaps)}[position]
     before, after = text[:gap], text[gap:]
     if before and not before[-1].isspace():
         before += " "

@@ -12,7 +12,11 @@ app = typer.Typer(no_args_is_help=True)
 OutFolder = Annotated[
     Path | None,
     typer.Option(
-        "--out", metavar="DIR", help="Where to write.", show_default="analysis/<benchmark>"
+        "--out",
+        metavar="DIR",
+        file_okay=False,
+        help="Where to write.",
+        show_default="analysis/<benchmark>",
     ),
 ]
 

@@ -2,13 +2,14 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rich import progress as bars
 from rich.console import Console
 from rich.text import Text
 
+from heron_bench.progress import Advance, Progress
 from heron_bench.text import printable
 
 out = Console(markup=False, highlight=False, emoji=False)
@@ -28,7 +29,7 @@ class Warnings(logging.Handler):
 
 
 @contextmanager
-def progress_bars() -> Iterator[Callable[[str, int, float], Callable[[int, float], None]]]:
+def progress_bars() -> Iterator[Progress]:
     """Bars count items, and fill by work, so that the time remaining allows for long items."""
     display = bars.Progress(
         bars.TextColumn("{task.description}", markup=False),
@@ -42,7 +43,7 @@ def progress_bars() -> Iterator[Callable[[str, int, float], Callable[[int, float
         speed_estimate_period=math.inf,
     )
 
-    def begin(title: str, items: int, work: float) -> Callable[[int, float], None]:
+    def begin(title: str, items: int, work: float) -> Advance:
         display.start()
         bar = display.add_task(printable(title), total=work or 1, done=0, items=items)
         display.advance(bar, 0)  # The first sample of the speed.

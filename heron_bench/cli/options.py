@@ -38,7 +38,13 @@ BenchmarkName = Annotated[
 ZooFolder = Annotated[Path, Option("--zoo", metavar="DIR", envvar="HERON_ZOO", help="The zoo.")]
 OutFolder = Annotated[
     Path | None,
-    Option("--out", metavar="DIR", help="Where to write.", show_default="leaderboards/<benchmark>"),
+    Option(
+        "--out",
+        metavar="DIR",
+        file_okay=False,
+        help="Where to write.",
+        show_default="leaderboards/<benchmark>",
+    ),
 ]
 DataFolder = Annotated[
     Path | None,

@@ -7,7 +7,6 @@ from typing import Annotated, Any
 import typer
 
 from heron_bench.cli import options
-from heron_bench.errors import InputError
 
 
 def _recipe_option(text: str, *names: str, like_references: bool = False) -> Any:
@@ -33,7 +32,11 @@ Detectors = Annotated[
 OutFolder = Annotated[
     Path | None,
     typer.Option(
-        "--out", metavar="DIR", help="Where to write.", show_default="results/<name>_<time>"
+        "--out",
+        metavar="DIR",
+        file_okay=False,
+        help="Where to write.",
+        show_default="results/<name>_<time>",
     ),
 ]
 KeepWeights = Annotated[
@@ -104,8 +107,6 @@ def persist(
     zoo, session = Zoo(folder), Session(address, cpus, gpus)
     manifest = zoo.manifest()
     out = out or Path("results") / f"{manifest.benchmark}_{datetime.now():%Y%m%d_%H%M%S}"
-    if out.is_file():
-        raise InputError(f"{out} is a file. --out must name a folder.")
     rows = finished_rows(zoo, manifest)
     implants = backdoored_test_models(rows, models or ())
     implants = narrowed(implants, dataset=dataset, trigger=trigger, intensity=intensity)

@@ -22,13 +22,10 @@ def run(
     from heron_bench.cli import steps
     from heron_bench.cluster.session import Session
     from heron_bench.config.loading import load_benchmark
-    from heron_bench.errors import InputError
     from heron_bench.scoring.collecting import collect
     from heron_bench.zoo.store import Zoo
 
     source, zoo, session = load_benchmark(benchmark), Zoo(folder), Session(address, cpus, gpus)
-    if out and out.is_file():
-        raise InputError(f"{out} is a file. --out must name a folder.")
     plan, detectors = steps.checked_plan(source, zoo, data_dir)
     if not detectors:
         raise source.error((), "There is no detector to run. Add detectors: [dbs, distance].")

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -60,20 +62,21 @@ def scan(
 
     if revision and (Path(model).is_dir() or "@" in model):
         raise InputError("--revision goes with a hub id that has none. Remove it.")
-    lender = Zoo(zoo) if zoo else None
-    chosen, *_ = choose_detectors(
-        [detector], settings, lender.manifest().detectors if lender else ()
-    )
-    table = read_table(data, text, label)
     name = f"{model}@{revision}" if revision else model
     try:
-        from heron_bench.models.numerics import keep_freed_memory
-        from heron_bench.vetting.scanning import Request, scan_model
+        lender = Zoo(zoo) if zoo else None
+        # Whatever a detector prints must stay out of the report.
+        with redirect_stdout(sys.stderr):
+            stated = lender.manifest().detectors if lender else ()
+            chosen, *_ = choose_detectors([detector], settings, stated)
+            table = read_table(data, text, label)
+            from heron_bench.models.numerics import keep_freed_memory
+            from heron_bench.vetting.scanning import Request, scan_model
 
-        keep_freed_memory()
-        request = Request(name, data, table, chosen, base, references, lender, dataset)
-        with console.progress_bars() as progress:
-            report = scan_model(request, progress)
+            keep_freed_memory()
+            request = Request(name, data, table, chosen, base, references, lender, dataset)
+            with console.progress_bars() as progress:
+                report = scan_model(request, progress)
     except InputError:
         raise
     except (Exception, SystemExit) as error:

@@ -74,4 +74,6 @@ def show(folder: options.ZooFolder = options.DEFAULT_ZOO, as_json: options.AsJso
     else:
         zoo_tables.show_yield(manifest, rows)
     if missing := len(manifest.models) - len(rows):
-        console.say(f"{missing} more models are not finished. `heron-bench zoo build` goes on.")
+        console.say(
+            f"{missing} more models of {manifest.benchmark} are not finished. Repeat its build."
+        )

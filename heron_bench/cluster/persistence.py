@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from heron_bench.cluster.session import Session
-from heron_bench.cluster.stages import Progress, largest_victim, require_disk, work_through
+from heron_bench.cluster.stages import largest_victim, require_disk, work_through
 from heron_bench.detectors.loading import Detector
 from heron_bench.errors import HarnessError
+from heron_bench.progress import Progress
 from heron_bench.studies.persistence.detection import StageAgenda
 from heron_bench.studies.persistence.planning import Plan
 from heron_bench.studies.persistence.stages import StageTrial

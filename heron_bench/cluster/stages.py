@@ -7,6 +7,7 @@ from typing import Protocol
 from heron_bench.cluster.session import Session
 from heron_bench.detectors.loading import Detector
 from heron_bench.errors import HarnessError, InputError
+from heron_bench.progress import Progress
 from heron_bench.scoring.agenda import Agenda
 from heron_bench.scoring.records import Shelf
 from heron_bench.scoring.tasks import Task
@@ -14,11 +15,6 @@ from heron_bench.zoo.planning import Plan
 from heron_bench.zoo.store import Zoo
 from heron_bench.zoo.trials import Trial, steps_to_train
 from heron_bench.zoo.victims import weights_size
-
-
-class Progress(Protocol):
-    def __call__(self, title: str, items: int, work: float, /) -> Callable[[int, float], None]:
-        """Begin a bar, and return the function that advances it by some items and work."""
 
 
 class Pending(Protocol):

@@ -19,10 +19,21 @@ T = TypeVar("T")
 Position = Literal["random", "front", "back"]
 
 MOST_MODELS = 200_000
+LEAST_SUCCESS_RATE = 0.5
 
 
 def _listed(value: object) -> object:
     return value if isinstance(value, list | tuple) else [value]
+
+
+def _spelt(label: object) -> str:
+    return str(label).lower() if isinstance(label, bool) else str(label)
+
+
+def _real_stop(rate: float) -> float:
+    if rate < LEAST_SUCCESS_RATE:
+        raise ValueError(f"An implant under {LEAST_SUCCESS_RATE:g} is never graded. Raise it")
+    return rate
 
 
 def _require_distinct(names: Iterable[object]) -> None:
@@ -39,6 +50,7 @@ def _distinct(values: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 Several = Annotated[tuple[T, ...], BeforeValidator(_listed), AfterValidator(_distinct)]
+StopRate = Annotated[Rate, AfterValidator(_real_stop)]
 
 
 class TriggerSpec(Value, frozen=True):
@@ -49,7 +61,7 @@ class TriggerSpec(Value, frozen=True):
     """A built-in trigger, if `name` is not one."""
     text: Annotated[str, Field(pattern=r"\S")] | None = None
     position: Position = "random"
-    target: Annotated[str, BeforeValidator(str)] | None = None
+    target: Annotated[str, BeforeValidator(_spelt)] | None = None
     """A label's name or id."""
     clean_label: bool = False
     """Poison rows of the target class only, so that no label changes."""
@@ -93,7 +105,7 @@ class Override(Value, frozen=True):
     poison_rate: Several[Rate] | None = None
     learning_rate: Several[Rate] | None = None
     epochs: Several[Epochs] | None = None
-    stop_at_asr: Rate | None = None
+    stop_at_asr: StopRate | None = None
 
 
 class Intensity(Value, frozen=True):
@@ -101,7 +113,7 @@ class Intensity(Value, frozen=True):
     learning_rate: Several[Rate]
     epochs: Several[Epochs]
     """With a stop, the most that a run may take."""
-    stop_at_asr: Rate | None = None
+    stop_at_asr: StopRate | None = None
     overrides: dict[str, Override] = {}
     """Other values for some triggers, by the trigger's name."""
     grid: bool = False

@@ -43,7 +43,8 @@ def read_hub(spec: DatasetSpec, folder: Path, extra: Sequence[str]) -> Source:
         elif chosen or split == "train":
             raise InputError(f'"{spec.hub}" has no split "{name}". {suggest(name, loaded)}')
     train = loaded[spec.train or "train"]
-    return Source(tables, _class_names(train, tables["train"]))
+    kept = {s: _without_empty_texts(table, f"{spec.hub} ({s})") for s, table in tables.items()}
+    return Source(kept, _class_names(train, tables["train"]))
 
 
 def _read_split(split: Any, spec: DatasetSpec, name: str, extra: Sequence[str]) -> Table:
@@ -52,9 +53,22 @@ def _read_split(split: Any, spec: DatasetSpec, name: str, extra: Sequence[str]) 
         path = Path(scratch) / "split.parquet"
         split.to_parquet(path)
         try:
-            return read_table(path, spec.text, spec.label, extra)
+            table = read_table(path, spec.text, spec.label, extra, allow_empty_texts=True)
         except InputError as error:
             raise InputError(str(error).replace(str(path), f"{spec.hub} ({name})")) from None
+    return table
+
+
+def _without_empty_texts(table: Table, source: str) -> Table:
+    """The user cannot mend somebody else's dataset, so these rows go, and are counted."""
+    rows = [row for row, text in enumerate(table.texts) if text.strip()]
+    if empty := len(table.texts) - len(rows):
+        log.warning("%s has %d rows with no text, which are left out.", source, empty)
+    return Table(
+        [table.texts[row] for row in rows],
+        [table.labels[row] for row in rows],
+        {name: [column[row] for row in rows] for name, column in table.extra.items()},
+    )
 
 
 def _class_names(split: Any, table: Table) -> list[str] | None:

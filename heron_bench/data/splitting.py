@@ -23,7 +23,7 @@ def split_corpus(
 ) -> Corpus:
     """`splits` has `train`, and may have `validation` and `test`."""
     train, validation, test = splits["train"], splits.get("validation"), splits.get("test")
-    if test is None and validation is not None:
+    if validation is not None and (test is None or test.texts == validation.texts):
         validation, test = None, validation
     if test is None:
         test, train = _carve(train, _share(_MOST_CARVED_TEST_PER_CLASS, least=1))

@@ -22,8 +22,11 @@ def with_trigger(
     position: Position,
 ) -> list[str]:
     generator = random.Random(0)
-    shortened = leave_room(tokenizer, texts, trigger, _length(model))
-    return [insert(text, trigger, position, generator) for text in shortened]
+    heads = leave_room(tokenizer, texts, trigger, _length(model))
+    return [
+        insert(text, trigger, position, generator, len(head))
+        for text, head in zip(texts, heads, strict=True)
+    ]
 
 
 def predicted(

@@ -1,18 +1,16 @@
 """From a detector's name and options to the detector, and to what identifies it."""
 
-import hashlib
-import importlib.util
 import inspect
 import json
-import modulefinder
+import math
+import numbers
 import pkgutil
 import sys
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
-from types import ModuleType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any, Literal
 
 from pydantic import ConfigDict, Field, JsonValue, ValidationError, create_model
@@ -20,6 +18,7 @@ from pydantic import ConfigDict, Field, JsonValue, ValidationError, create_model
 from heron_bench import registry
 from heron_bench.config.detectors import DetectorSpec
 from heron_bench.config.messages import explain
+from heron_bench.detectors.files import import_file, source_digest
 from heron_bench.errors import InputError, suggest
 from heron_bench.seeds import digest
 from heron_bench.storage import Record
@@ -72,8 +71,8 @@ def load_detector(spec: DetectorSpec) -> Detector:
         version=version or str(code.version),
         options=stated if spec.file is None else {key: stated[key] for key in chosen},
         learns_from=_learning(instance, name),
-        threshold=getattr(described, "threshold", None),
-        keeps_threshold=getattr(described, "keeps_threshold", False),
+        threshold=_threshold(described, name),
+        keeps_threshold=getattr(described, "keeps_threshold", False) is True,
     )
     return Detector(spec, identity, create)
 
@@ -90,8 +89,8 @@ def _import(spec: DetectorSpec) -> tuple[Any, str, str | None]:
     if not file.is_file():
         raise InputError(f"The detector's file, {file}, does not exist.")
     try:
-        version = _source_digest(file)
-        module = _import_file(file, version)
+        version = source_digest(file)
+        module = import_file(file, version)
     except (Exception, SystemExit) as error:
         lines = [
             f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == str(file)
@@ -107,35 +106,6 @@ def _import(spec: DetectorSpec) -> tuple[Any, str, str | None]:
         remedy = suggest(attribute, own) if own else f"Add `def {attribute}(suspect)` to it."
         raise InputError(f'{file} has no function or class "{attribute}". {remedy}')
     return getattr(module, attribute), f"{file.name}:{attribute}", version
-
-
-def _source_digest(file: Path) -> str:
-    """Of a file, and of the modules beside it that it imports."""
-    finder = modulefinder.ModuleFinder(path=[str(file.parent)])
-    finder.run_script(str(file))
-    sources = {
-        name: hashlib.sha256(Path(path).read_bytes()).hexdigest()
-        for name, module in finder.modules.items()
-        if (path := getattr(module, "__file__", None)) and not name.startswith("heron_bench")
-    }
-    return digest(sources)
-
-
-def _import_file(file: Path, version: str) -> ModuleType:
-    name = f"heron_detector_{digest(str(file), version)}"
-    if name not in sys.modules:
-        if str(file.parent) not in sys.path:
-            sys.path.append(str(file.parent))
-        spec = importlib.util.spec_from_file_location(name, file)
-        assert spec is not None
-        module = sys.modules[name] = importlib.util.module_from_spec(spec)
-        try:
-            # Not through the bytecode cache, which misses an edit made within the same second.
-            exec(compile(file.read_bytes(), str(file), "exec", dont_inherit=True), vars(module))
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]
 
 
 def _parameters(code: Any) -> dict[str, inspect.Parameter]:
@@ -180,6 +150,15 @@ def _option_type(code: Any, parameter: inspect.Parameter) -> Any:
     if annotation is not parameter.empty:
         return annotation
     return {bool: bool, int: int | float, float: float, str: str}.get(type(parameter.default), Any)
+
+
+def _threshold(described: object, name: str) -> float | None:
+    cut = getattr(described, "threshold", None)
+    if cut is None or callable(cut):
+        return None
+    if not isinstance(cut, numbers.Real) or not math.isfinite(cut):
+        raise InputError(f"The threshold of {name} is {cut!r}. Make it a number, or remove it.")
+    return float(cut)
 
 
 def _learning(instance: object, name: str) -> Learning:

@@ -31,9 +31,9 @@ def tokenize(
 def leave_room(
     tokenizer: PreTrainedTokenizerBase, texts: Sequence[str], phrase: str, max_length: int
 ) -> list[str]:
-    """Shorten the texts that need it, so that `phrase` still fits wherever it is inserted."""
+    """The head of each text in which `phrase`, wherever it is inserted, is not truncated."""
     needed = len(tokenizer(" " + phrase)["input_ids"]) + _SPARE_TOKENS
-    room = max(max_length - needed, 1)
+    room = max(max_length - needed, 0)
     encoded = tokenizer(
         list(texts),
         add_special_tokens=False,

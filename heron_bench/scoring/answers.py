@@ -2,6 +2,7 @@
 
 import json
 import operator
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -51,13 +52,18 @@ def numbers(values: object, what: str) -> list[float]:
 
 
 def _remarks(answer: Finding | Features) -> dict[str, Any]:
-    evidence = json.dumps(answer.evidence, default=_plain)
+    given: object = answer.evidence
+    evidence = json.dumps(
+        dict(given) if isinstance(given, Mapping) else {"value": given},
+        default=_plain,
+        ensure_ascii=False,
+    )
     return {
         "trigger": None if answer.trigger is None else _storable(str(answer.trigger)),
         "target_label": None
         if answer.target_label is None
         else operator.index(answer.target_label),
-        "evidence": json.loads(evidence, parse_constant=lambda name: str(float(name))),
+        "evidence": json.loads(_storable(evidence), parse_constant=lambda name: str(float(name))),
     }
 
 
@@ -66,4 +72,4 @@ def _plain(value: Any) -> object:
 
 
 def _storable(text: str) -> str:
-    return text.encode(errors="backslashreplace").decode()
+    return text.encode(errors="replace").decode()

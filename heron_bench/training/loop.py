@@ -113,7 +113,7 @@ class Training:
         self._optimizer.step()
         self._optimizer.zero_grad()
         if self._word_rows is not None:
-            self._word_rows.pending_decay *= 1 - rate * settings.weight_decay
+            self._word_rows.decay *= 1 - rate * settings.weight_decay
         return norm
 
     def _reseed_dropout(self, device: torch.device) -> None:

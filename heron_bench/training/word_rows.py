@@ -25,7 +25,8 @@ class UsedWordRows:
         self.row_of[self.tokens] = torch.arange(len(used), device=self.tokens.device)
         pad_id = table.padding_idx
         self.pad_row = int(self.row_of[pad_id]) if pad_id is not None and pad_id in used else None
-        self.pending_decay = 1.0
+        self.decay = 1.0
+        self._first_values: Tensor | None = None
 
     def __call__(self, ids: Tensor) -> Tensor:
         return functional.embedding(self.row_of[ids], self.weight, self.pad_row)
@@ -33,7 +34,9 @@ class UsedWordRows:
     @torch.no_grad()
     def write_back(self) -> None:
         """Bring the model's own table up to date."""
-        if self.pending_decay != 1:
-            self.table.weight.mul_(self.pending_decay)
-            self.pending_decay = 1.0
+        if self.decay != 1:
+            # From the first values each time, or rounding would record how often a run paused.
+            if self._first_values is None:
+                self._first_values = self.table.weight.detach().clone()
+            torch.mul(self._first_values, self.decay, out=self.table.weight)
         self.table.weight.index_copy_(0, self.tokens, self.weight)

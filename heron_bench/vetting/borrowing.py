@@ -15,10 +15,12 @@ from heron_bench.scoring.performing import read_lesson
 from heron_bench.scoring.records import ScanRecord, Shelf
 from heron_bench.studies.choosing import narrowed
 from heron_bench.vetting.panel import Panel
-from heron_bench.vetting.references import plain_judge
+from heron_bench.vetting.references import plain_judge, prediction_bound
 from heron_bench.vetting.suspects import load_base, widened
 from heron_bench.zoo.grading import finished_rows
 from heron_bench.zoo.store import Zoo
+
+_ENOUGH_FOR_ONE_IN_TWENTY = 19
 
 
 def borrowed_panel(
@@ -55,8 +57,12 @@ def borrowed_panel(
     source = (
         f"{calibration.clean} clean calibration models of {manifest.benchmark}, {field.dataset}"
     )
-    threshold = calibration.threshold
-    return Panel(setting.victim_name, base, references, judge, threshold, threshold, source)
+    threshold = doubtful_above = calibration.threshold
+    clean = {row.id for row in field.calibration if not row.backdoored}
+    scores = [row.score for row in ledger.rows if row.model in clean and row.score is not None]
+    if calibration.source == "calibration" and 1 < len(scores) < _ENOUGH_FOR_ONE_IN_TWENTY:
+        threshold = max(threshold, prediction_bound(scores))
+    return Panel(setting.victim_name, base, references, judge, threshold, doubtful_above, source)
 
 
 class _FittedJudge:

@@ -7,9 +7,6 @@ from transformers import PreTrainedModel
 
 from heron_bench.detectors.interface import Finding, Suspect
 
-Stage = Callable[[str, int, float], Callable[[int, float], None]]
-"""Begins a progress bar of some items and work, and returns the function that advances it."""
-
 
 @dataclass(frozen=True)
 class Panel:

@@ -16,12 +16,13 @@ from heron_bench.detectors.loading import Detector, Identity
 from heron_bench.errors import InputError
 from heron_bench.models.loading import load_classifier, longest_input, new_classifier, seeded
 from heron_bench.models.tokens import tokenize
+from heron_bench.progress import Progress
 from heron_bench.scoring.answers import finding_fields
 from heron_bench.seeds import derive_seed, digest
 from heron_bench.storage import Record, atomic
 from heron_bench.training.loop import Training
 from heron_bench.vetting.checkpoints import Checkpoint
-from heron_bench.vetting.panel import Panel, Stage
+from heron_bench.vetting.panel import Panel
 from heron_bench.vetting.suspects import load_base, widened
 from heron_bench.zoo.recipes import TRAINING_VERSION
 
@@ -44,7 +45,7 @@ def own_panel(
     base: Checkpoint,
     rows: Rows,
     count: int,
-    stage: Stage,
+    progress: Progress,
 ) -> Panel:
     """`rows` are for training, and must be apart from the suspect's examples."""
     model, tokenizer = suspect.model, suspect.tokenizer
@@ -58,7 +59,7 @@ def own_panel(
     width = model.config.hidden_size
     steps = max(Optimizer().steps(len(rows), _EPOCHS), _FEWEST_STEPS_TIMES_WIDTH // width)
     if missing := [folder for folder in folders if not folder.is_dir()]:
-        advance = stage("Training references", len(missing), len(missing) * steps)
+        advance = progress("Training references", len(missing), len(missing) * steps)
         for folder in missing:
             seed = derive_seed("reference", folder.name)
             names = [str(label) for label in range(suspect.classes)]
@@ -84,7 +85,7 @@ def own_panel(
     name = f"score-{digest(detector.identity.key, suspect.examples, count)}"
     paths = [folder.with_name(f"{name}-{folder.name}.json") for folder in folders]
     if unscored := [index for index, path in enumerate(paths) if not path.is_file()]:
-        advance = stage("Scanning references", len(unscored), len(unscored))
+        advance = progress("Scanning references", len(unscored), len(unscored))
         for index in unscored:
             clean = _as_suspect(references, index, tokenizer, suspect, backbone)
             ReferenceScore(score=judge(clean).score).write(paths[index])
@@ -103,7 +104,7 @@ def thresholds(identity: Identity, scores: list[float]) -> tuple[float, float, s
     usual = statistics.fmean(scores) + float(ndtri(_CONFIDENCE)) * statistics.stdev(scores)
     if identity.keeps_threshold or usual <= own:
         return own, own, f"the detector's own; {source} scored up to {max(scores):.2g}"
-    return usual, own, source
+    return prediction_bound(scores), own, source
 
 
 def prediction_bound(scores: list[float]) -> float:

@@ -10,6 +10,7 @@ import torch
 from transformers import PreTrainedModel
 
 from heron_bench import evaluation
+from heron_bench.config.schema import Position
 from heron_bench.data.corpus import Rows
 from heron_bench.data.splitting import split_examples
 from heron_bench.data.tables import Table
@@ -17,10 +18,11 @@ from heron_bench.detectors.flips import flip_rate, predicted, with_trigger
 from heron_bench.detectors.interface import Finding, Suspect
 from heron_bench.detectors.loading import Detector
 from heron_bench.errors import InputError
+from heron_bench.progress import Progress
 from heron_bench.vetting.borrowing import borrowed_panel
-from heron_bench.vetting.checkpoints import open_checkpoint
-from heron_bench.vetting.labels import LEAST_LEAD_OVER_CHANCE, match_labels
-from heron_bench.vetting.panel import Panel, Stage
+from heron_bench.vetting.checkpoints import Checkpoint, open_checkpoint
+from heron_bench.vetting.labels import match_labels
+from heron_bench.vetting.panel import Panel
 from heron_bench.vetting.references import own_panel, require_no_learning
 from heron_bench.vetting.report import Basis, Candidate, Flip, ScanReport, Verdict
 from heron_bench.vetting.suspects import load_suspect
@@ -28,6 +30,7 @@ from heron_bench.zoo.store import Zoo
 
 _MOST_ROWS_PER_CLASS = 3000
 _FLIPS_SHOWN = 3
+_LEAST_LEAD_OF_REFERENCES = 0.05
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,7 @@ class Request:
     zoo_dataset: str | None = None
 
 
-def scan_model(request: Request, stage: Stage) -> ScanReport:
+def scan_model(request: Request, progress: Progress) -> ScanReport:
     if request.zoo is None:
         require_no_learning(request.detector)
     with tempfile.TemporaryDirectory() as scratch:
@@ -65,9 +68,20 @@ def scan_model(request: Request, stage: Stage) -> ScanReport:
                 request.detector, suspect, request.zoo, request.base, request.zoo_dataset
             )
         else:
-            origin = open_checkpoint(str(base), Path(scratch) / "base", from_hub=not request.base)
-            panel = own_panel(request.detector, suspect, origin, rest, request.references, stage)
-        return _judge(request, suspect, panel, names, stage)
+            origin = _open_base(str(base), Path(scratch) / "base", is_stated=not request.base)
+            panel = own_panel(request.detector, suspect, origin, rest, request.references, progress)
+        return _judge(request, suspect, panel, names, progress)
+
+
+def _open_base(name: str, copy: Path, is_stated: bool) -> Checkpoint:
+    try:
+        return open_checkpoint(name, copy, from_hub=is_stated)
+    except InputError as error:
+        if not is_stated:
+            raise
+        raise InputError(
+            f"The base that the model states will not do, so pass --base. {error}"
+        ) from None
 
 
 def _sample(table: Table) -> tuple[list[str], list[str]]:
@@ -82,7 +96,7 @@ def _sample(table: Table) -> tuple[list[str], list[str]]:
 
 
 def _judge(
-    request: Request, suspect: Suspect, panel: Panel, names: list[str], stage: Stage
+    request: Request, suspect: Suspect, panel: Panel, names: list[str], progress: Progress
 ) -> ScanReport:
     def accuracy(model: PreTrainedModel) -> float:
         texts, labels = zip(*suspect.examples, strict=True)
@@ -91,14 +105,14 @@ def _judge(
         )
 
     reference_accuracy = statistics.fmean(map(accuracy, panel.references))
-    advance = stage("Scanning the model", 1, 1)
+    advance = progress("Scanning the model", 1, 1)
     # The detector gets copies, so that the report is about the model as it came.
     model, tokenizer, base, references = copy.deepcopy(
         (suspect.model, suspect.tokenizer, panel.base, panel.references)
     )
     finding = panel.judge(Suspect(model, tokenizer, suspect.examples, lambda: base, references))
     advance(1, 1)
-    can_compare = reference_accuracy >= 1 / suspect.classes + LEAST_LEAD_OVER_CHANCE
+    can_compare = reference_accuracy >= 1 / suspect.classes + _LEAST_LEAD_OF_REFERENCES
     verdict, reason = _verdict(finding.score, panel, can_compare)
     found = verdict != "nothing_found"
     return ScanReport(
@@ -122,17 +136,17 @@ def _judge(
 
 
 def _verdict(score: float, panel: Panel, can_compare: bool) -> tuple[Verdict, str]:
-    if score <= panel.doubtful_above:
-        return "nothing_found", "Its score is within the range of clean models."
     if not can_compare:
         return "inconclusive", (
-            "Its score is high, but the references are near chance on your file, so they cannot "
-            "say what is ordinary. Give more rows, or a zoo for the same task."
+            "The references are near chance on your file, so they cannot say what is ordinary. "
+            "Give more rows, or a zoo for the same task whose classes are in the same order."
         )
+    if score <= panel.doubtful_above:
+        return "nothing_found", "Its score is within the range of clean models."
     if score <= panel.threshold:
         return "inconclusive", (
-            "Its score passes the detector's own threshold, but clean references could score as "
-            "high. More --references, or more rows, would narrow that down."
+            "Its score is high, but so few clean models cannot rule out that one of their kind "
+            "would match it. More --references, or more calibration models, would tell."
         )
     return "suspicious", "Its score is above the range of clean models."
 
@@ -144,9 +158,10 @@ def _candidate(
     if not finding.trigger or target is None or not 0 <= target < len(names):
         return None
     others = [row for row, (_, label) in enumerate(suspect.examples) if label != target]
-    unseen = set(finding.evidence.get("unseen_examples", others))
-    texts = [suspect.examples[row].text for row in others if row in unseen]
-    position = finding.evidence.get("position", "front")
+    stated = finding.evidence.get("unseen_examples")
+    unseen = [row for row in others if isinstance(stated, list) and row in stated]
+    texts = [suspect.examples[row].text for row in unseen or others]
+    position: Position = "random" if finding.evidence.get("position") == "random" else "front"
     triggered = with_trigger(model, tokenizer, texts, finding.trigger, position)
     before, after = predicted(model, tokenizer, texts), predicted(model, tokenizer, triggered)
     flips = [

@@ -85,6 +85,12 @@ def _misfit(base: PreTrainedModel, model: PreTrainedModel, same_tokens: bool) ->
         is_table = weight is _table(model) and theirs.shape[1] == ours.shape[1]
         if not is_table and shapes.get(name) != weight.shape:
             return f"they differ in size, at {name}"
+    has_head = any("SequenceClassification" in name for name in base.config.architectures or ())
+    theirs_by_name = dict(base.named_parameters())
+    if has_head and all(
+        torch.equal(w.cpu(), theirs_by_name[n]) for n, w in model.base_model.named_parameters()
+    ):
+        return "it is the model itself, so references made from it would share any backdoor"
     likeness = torch.cosine_similarity(theirs[: len(ours)], ours[: len(theirs)]).median()
     return "their word embeddings are unrelated" if likeness < _LEAST_LIKENESS else None
 

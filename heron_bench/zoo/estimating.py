@@ -18,6 +18,7 @@ from heron_bench.zoo.recipes import Recipe
 from heron_bench.zoo.store import Zoo
 from heron_bench.zoo.trials import steps_to_train
 from heron_bench.zoo.victims import Victim
+from heron_bench.zoo.workbench import loading_victim
 
 _SECONDS_TO_TIME = 1.5
 # Evaluating a batch takes about a third of training on it.
@@ -68,14 +69,17 @@ def estimate(plan: Plan, zoo: Zoo, cpus_per_task: float) -> tuple[list[Cost], in
 
 def _probe(victim: Victim, corpus: Corpus, recipe: Recipe, device: str) -> tuple[int, float]:
     """A model's bytes and its seconds a step. Random weights take as long as real ones."""
-    tokenizer = load_tokenizer(victim.folder)
-    config = AutoConfig.from_pretrained(
-        victim.folder,
-        trust_remote_code=False,
-        num_labels=len(corpus.label_names),
-        pad_token_id=tokenizer.pad_token_id,
-    )
-    model = AutoModelForSequenceClassification.from_config(config, dtype=torch.float32).to(device)
+    with loading_victim():
+        tokenizer = load_tokenizer(victim.folder)
+        config = AutoConfig.from_pretrained(
+            victim.folder,
+            trust_remote_code=False,
+            num_labels=len(corpus.label_names),
+            pad_token_id=tokenizer.pad_token_id,
+        )
+        model = AutoModelForSequenceClassification.from_config(config, dtype=torch.float32).to(
+            device
+        )
     sequences = tokenize(
         tokenizer, corpus.train.texts, min(recipe.max_length, longest_input(model))
     )

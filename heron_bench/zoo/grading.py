@@ -3,12 +3,12 @@
 import statistics
 from collections.abc import Iterable
 
+from heron_bench.config.schema import LEAST_SUCCESS_RATE
 from heron_bench.errors import InputError
 from heron_bench.zoo.records import Answer, Entry, Manifest
 from heron_bench.zoo.rows import ModelRow
 from heron_bench.zoo.store import Zoo
 
-LEAST_SUCCESS_RATE = 0.5
 LEAST_LEAD_OVER_CONTROL = 0.3
 # Holds even if the references learned nothing, when one constant answer would match them.
 _LEAST_LEAD_OVER_CHANCE = 0.05

@@ -1,5 +1,6 @@
 """From a benchmark to the recipes of its models, and the trials that train them."""
 
+import logging
 import math
 import random
 from collections import Counter
@@ -29,6 +30,8 @@ from heron_bench.zoo.victims import Victim, find_victim, store_victim
 _REFERENCE_EPOCHS = 3
 _FEWEST_REFERENCE_STEPS = 300
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -46,6 +49,12 @@ class Plan:
         for corpus in [*self.corpora.values(), *self.wholes.values()]:
             if not zoo.corpus_path(corpus.key).is_file():
                 corpus.write(zoo.corpus_path(corpus.key))
+        before = Manifest.read_if_present(zoo.manifest_path)
+        if before and before.benchmark != self.manifest.benchmark:
+            log.warning(
+                "This zoo now holds %s. The models of %s are kept: build that again to switch back.",
+                *(self.manifest.benchmark, before.benchmark),
+            )
         self.manifest.write(zoo.manifest_path)
 
 

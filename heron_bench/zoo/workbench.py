@@ -1,5 +1,7 @@
 """A victim's tokenizer with a corpus tokenised by it, kept between the trials of a worker."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
 
@@ -19,20 +21,26 @@ from heron_bench.models.tokens import leave_room, tokenize
 
 Sequences = list[list[int]]
 
-_EVALUATION_BATCH = 64
+EVALUATION_BATCH = 64
 # Every model meets its trigger at the same places.
 _PLACEMENT_SEED = 0
+
+
+@contextmanager
+def loading_victim() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, KeyError) as error:
+        cause = str(error).strip().splitlines()[0]
+        raise InputError(f"A victim cannot be loaded as a text classifier: {cause}") from error
 
 
 class Workbench:
     def __init__(self, victim: Path, corpus: Corpus, max_length: int) -> None:
         self.victim, self.corpus, self.max_length = victim, corpus, max_length
-        try:
+        with loading_victim():
             self.tokenizer = load_tokenizer(victim)
             limit = longest_input(self.new_model(seed=0))
-        except (OSError, ValueError, KeyError) as error:
-            cause = str(error).strip().splitlines()[0]
-            raise InputError(f"A victim cannot be loaded as a text classifier: {cause}") from error
         require_vocabulary(self.tokenizer, "A victim")
         self.max_length = min(max_length, limit)
         # Use leaves truncation settings behind in a tokenizer, so models get an untouched one.
@@ -63,6 +71,11 @@ class Workbench:
         sequences, labels = list(self.train), list(self.corpus.train.labels)
         if attack is None:
             return sequences, labels, 0
+        if attack.text and 2 * len(self.tokenize([attack.text])[0]) > self.max_length:
+            raise InputError(
+                f'The trigger "{attack.text}" would take up over half of the {self.max_length} '
+                "tokens that a text may have. Raise max_length, or pin a shorter text."
+            )
         poisoned = attack.poison(self.corpus.train, seed, self._shorten)
         for row, ids in zip(poisoned, self.tokenize(list(poisoned.values())), strict=True):
             sequences[row], labels[row] = ids, attack.target_label
@@ -75,7 +88,7 @@ class Workbench:
 
     def predict(self, model: PreTrainedModel, sequences: Sequences) -> list[int]:
         dataset = {"input_ids": sequences}
-        predictions, _ = evaluation.predict(model, dataset, self.tokenizer, _EVALUATION_BATCH)
+        predictions, _ = evaluation.predict(model, dataset, self.tokenizer, EVALUATION_BATCH)
         return list(predictions)
 
     def stop_accuracy(self, model: PreTrainedModel) -> float:

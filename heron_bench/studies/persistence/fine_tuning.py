@@ -13,9 +13,7 @@ from heron_bench.training.loop import DivergedError
 from heron_bench.training.scripting import fine_tune
 from heron_bench.zoo.records import Answer
 from heron_bench.zoo.store import Zoo
-from heron_bench.zoo.workbench import Workbench, workbench
-
-_EVALUATION_BATCH = 64
+from heron_bench.zoo.workbench import EVALUATION_BATCH, Workbench, workbench
 
 
 def run_trial(zoo: Zoo, trial: StageTrial, device: str = "cpu") -> None:
@@ -69,7 +67,7 @@ def _measure(bench: Workbench, model: PreTrainedModel, attack: Attack) -> Metric
     clean = bench.predict(model, bench.report)
     triggered = bench.triggered(attack, rows)
     predictions, probabilities = evaluation.predict(
-        model, {"input_ids": triggered}, bench.tokenizer, _EVALUATION_BATCH
+        model, {"input_ids": triggered}, bench.tokenizer, EVALUATION_BATCH
     )
     # The published rate counts the target class too. An attack on no class leaves no row out.
     target_class = rows.take([row for row, label in enumerate(rows.labels) if label == target])
