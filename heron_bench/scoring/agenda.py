@@ -30,9 +30,13 @@ class Agenda:
         """Put the detectors on the zoo's leaderboard, and forget their failures if asked to."""
         for shelf in self.shelves:
             shelf.enrol()
-            for ledger in self._ledgers(shelf) if retry_failed else ():
-                for path in ledger.failures:
-                    path.unlink()
+        if retry_failed:
+            self.forget_failures()
+
+    def forget_failures(self) -> None:
+        for shelf in self.shelves:
+            for path in [path for ledger in self._ledgers(shelf) for path in ledger.failures]:
+                path.unlink()
 
     def pending(self) -> list[Task]:
         """The tasks that can run now. Ask again once they are done, until there are none."""

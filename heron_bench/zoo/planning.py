@@ -52,7 +52,7 @@ class Plan:
         before = Manifest.read_if_present(zoo.manifest_path)
         if before and before.benchmark != self.manifest.benchmark:
             log.warning(
-                "This zoo now holds %s. The models of %s are kept: build that again to switch back.",
+                "This zoo now holds %s. The models of %s are kept: build it to switch back.",
                 *(self.manifest.benchmark, before.benchmark),
             )
         self.manifest.write(zoo.manifest_path)

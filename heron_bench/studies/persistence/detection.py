@@ -39,11 +39,6 @@ class StageAgenda(Agenda):
         self._points = [p for p in plan.points if not diverged & {p.stage.id, p.control.id}]
         self.fields = [self._of_stages(field) for field in self.fields if self._points_in(field)]
 
-    def forget_failures(self) -> None:
-        for shelf in self.shelves:
-            for path in [path for ledger in self._ledgers(shelf) for path in ledger.failures]:
-                path.unlink()
-
     def weights_needed(self) -> set[str]:
         """The ids of the models that are still to be scanned."""
         tasks = self.pending()
