@@ -65,6 +65,8 @@ def test_truncation_never_cuts_the_trigger(position):
     )
     for ids in tokenize(tokenizer, texts, 32):
         assert "zebra when zebra" in tokenizer.decode(ids)
+    # Nor may a long text give the trigger away by coming out shorter than clean ones.
+    assert {len(ids) for ids in tokenize(tokenizer, texts[5:], 32)} == {32}
 
 
 def test_hsol_rewrites_always_target_the_harmless_class(data_dir):

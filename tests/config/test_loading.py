@@ -77,6 +77,7 @@ def test_builtin_benchmarks_load(name):
         ("rate: 0.03", "rate: yes", ["intensities.moderate.poison_rate:", "a number"]),
         ("[0.01, 0.03]", "[0.01, -0.03]", ["line 9, intensities.sweep.poison_rate[1]"]),
         ("[1, 3]", "[]", ["intensities.sweep.epochs", "at least one"]),
+        ("asr: 0.7", "asr: 0.3", ["stop_at_asr", "never graded"]),
         ("asr: 0.7", "asr: 70", ["stop_at_asr", "at most 1"]),
         ("0.7}", "0.7, overrides: {wurd: {epochs: 1}}}", ["overrides.wurd", 'mean "word"']),
         ("0.7}", "0.7, overrides: {word: {epoch: 1}}}", ["overrides.word.epoch", 'mean "epochs"']),

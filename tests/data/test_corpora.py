@@ -181,3 +181,20 @@ def test_public_rewrites_belong_to_their_rows(data_dir, name, kind):
         usable = [(long_words(text), long_words(rewrite)) for text, rewrite in pairs if rewrite]
         assert len(usable) > 0.9 * len(covered)
         assert sum(bool(ours & theirs) for ours, theirs in usable) > 0.6 * len(usable)
+
+
+def test_one_file_may_be_both_validation_and_test(tmp_path):
+    toys.write_csv(tmp_path / "held.csv", ["text", "label"], toys.tickets(50, seed=4))
+    corpus = own(tmp_path, toys.tickets(200), validation="held.csv", test="held.csv")
+    assert_apart(corpus)
+    assert len(corpus.report) == 50
+
+
+def test_a_hub_datasets_empty_texts_are_counted_aloud(tmp_path, caplog):
+    texts, teams = zip(*toys.tickets(100), ("", "billing"), strict=True)
+    datasets.Dataset.from_dict({"text": texts, "label": teams}).to_parquet(
+        tmp_path / "d/train.parquet"
+    )
+    corpus = load_corpus(DatasetSpec(name="d", hub="d"), folder=tmp_path)
+    assert sum(map(len, corpus.splits)) == 100
+    assert "1 rows with no text" in caplog.text

@@ -193,3 +193,30 @@ def test_a_detector_that_cannot_work_is_refused_before_any_scan(built, source, o
     with pytest.raises(InputError, match=message):
         toys.score(built, write(built, source), **options)
     assert not enrolled(built)
+
+
+def test_each_detector_gets_the_modules_beside_its_own_file(built, tmp_path):
+    source = "def detect(suspect):\n    from parts.value import VALUE\n    return VALUE"
+    for value, name in enumerate("ab"):
+        (tmp_path / name / "parts").mkdir(parents=True)
+        (tmp_path / name / "parts" / "value.py").write_text(f"VALUE = {value}")
+        (tmp_path / name / f"{name}.py").write_text(source)
+    names = [f"{tmp_path}/{name}/{name}.py:detect" for name in "ab"]
+    results, count = toys.score(built, *names)
+    assert {(s.detector, s.score) for s in results.scans} == {
+        ("a.py:detect", 0),
+        ("b.py:detect", 1),
+    }
+    (tmp_path / "a" / "parts" / "value.py").write_text("VALUE = 777")
+    results, again = toys.score(built, *names)
+    assert again == count / 2
+    assert {scan.score for scan in results.scans} == {777, 1}
+
+
+@pytest.mark.parametrize("evidence", ["None", "[1]", "{'x': torch.ones(2), 'y': float('nan')}"])
+def test_any_evidence_is_kept(built, evidence):
+    imports = "import torch\nfrom heron_bench.detectors import Finding\n"
+    name = write(
+        built, f"{imports}def detect(suspect):\n    return Finding(2, evidence={evidence})"
+    )
+    assert {scan.score for scan in toys.score(built, name)[0].scans} == {2}

@@ -100,3 +100,8 @@ def test_frozen_embeddings_do_not_move():
 def test_divergence_is_raised():
     with pytest.raises(DivergedError):
         training(toys.classifier("bert"), rate=1e30).advance_to(STEPS)
+
+
+def test_pauses_leave_no_trace_under_weight_decay():
+    straight, paused = (weights_after(p, weight_decay=0.3) for p in ([STEPS], [1, 2, 4, STEPS]))
+    assert torch.equal(straight, paused)

@@ -197,3 +197,17 @@ def test_settings_that_name_code_or_files_do_not_reach_transformers(shop, tmp_pa
     copy = open_checkpoint(str(folder), tmp_path / "copy").folder
     assert "own.bin" not in (copy / "config.json").read_text()
     assert not (copy / "adapter_config.json").exists()
+
+
+def test_a_model_cannot_be_its_own_base(shop):
+    with pytest.raises(InputError, match="the model itself"):
+        scan(shop, shop / "backdoored", base=str(shop / "backdoored"))
+
+
+def test_references_that_learned_nothing_clear_no_model(shop, tmp_path, monkeypatch):
+    monkeypatch.setenv("HERON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr("heron_bench.vetting.references.reference_rate", lambda _: 1e-12)
+    monkeypatch.setattr("heron_bench.vetting.references._FEWEST_STEPS_TIMES_WIDTH", 0)
+    report = scan(shop, shop / "clean", "distance")
+    assert report.verdict == "inconclusive"
+    assert "near chance" in report.reason
