@@ -14,7 +14,7 @@ OutFolder = Annotated[
     typer.Option(
         "--out",
         metavar="DIR",
-        file_okay=False,
+        callback=options.not_a_file,
         help="Where to write.",
         show_default="analysis/<benchmark>",
     ),

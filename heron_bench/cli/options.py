@@ -7,6 +7,8 @@ from typing import Annotated, Any
 from typer import Argument, Option
 from typer.core import TyperCommand
 
+from heron_bench.errors import InputError
+
 DEFAULT_ZOO = Path("zoo")
 _RAY = "Ray"
 _TAKE_SEVERAL = ("--model", "--detector", "-d")
@@ -27,6 +29,12 @@ class SeveralValues(TyperCommand):
         return super().parse_args(ctx, spelt_out)
 
 
+def not_a_file(folder: Path | None) -> Path | None:
+    if folder and folder.is_file():
+        raise InputError(f"{folder} is a file. --out must name a folder.")
+    return folder
+
+
 class Threshold(StrEnum):
     calibrated = "calibrated"
     own = "own"
@@ -41,7 +49,7 @@ OutFolder = Annotated[
     Option(
         "--out",
         metavar="DIR",
-        file_okay=False,
+        callback=not_a_file,
         help="Where to write.",
         show_default="leaderboards/<benchmark>",
     ),
