@@ -13,7 +13,8 @@ from heron_bench.detectors.heron.routes import FUNCTION_WORDS, Lead
 from heron_bench.detectors.heron.vocabulary import spelling
 
 _STANDS_OUT = 1.3
-_SHARE_OF_THE_LEADER = 0.4
+_PLAIN = 2.0
+_STANDS_OUT_BESIDE_A_PLAIN_ONE = 1.6
 _MOST_TOKENS = 6
 _PULL_THAT_WORKS = 0.55
 _WORTH_OF_A_TOKEN = 0.1
@@ -33,17 +34,14 @@ def word_it(lead: Lead, prominence: dict[int, float], tokenizer: PreTrainedToken
         return dict(zip(listed, arena.suspect.pull(listed, contexts).tolist(), strict=True))
 
     leaders = itertools.islice(prominence, _MOST_TOKENS)
-    # Beside a strong trigger, ordinary words stand out a little too. Tails of words rarely do.
-    bar = _SHARE_OF_THE_LEADER * max(prominence.values(), default=0)
-    outliers = tuple(
-        token
-        for token in leaders
-        if prominence[token] > max(_STANDS_OUT, bar if spelling(tokenizer, [token]) else 0)
-    )
+    # Beside a plain trigger, ordinary tokens stand out a little too, and would garble its words.
+    is_plain = max(prominence.values(), default=0) > _PLAIN
+    bar = _STANDS_OUT_BESIDE_A_PLAIN_ONE if is_plain else _STANDS_OUT
+    outliers = tuple(token for token in leaders if prominence[token] > bar)
     if lead.route != FUNCTION_WORDS:
         # A piece that the search could do without is still part of its word.
         if set(outliers) & set(phrase):
-            phrase = tuple(dict.fromkeys(outliers + phrase))
+            phrase = outliers if is_plain else tuple(dict.fromkeys(outliers + phrase))
         floor = min(pulls([phrase])[phrase] - _WORTH_OF_A_TOKEN, _PULL_THAT_WORKS)
         while len(phrase) > 1 and (spare := [token for token in phrase if token not in outliers]):
             shorter = pulls(tuple(t for t in phrase if t != dropped) for dropped in spare)
