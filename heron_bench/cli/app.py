@@ -1,5 +1,6 @@
 """The command's entry point. Subcommands import what they need, so that --help is quick."""
 
+import io
 import logging
 import sys
 from typing import Annotated
@@ -60,6 +61,8 @@ def describe(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # For terminals that lack a character.
     quieten_libraries()
     logging.getLogger("heron_bench").addHandler(Warnings())
     try:

@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Iterator
+from pathlib import Path
 
 from heron_bench import registry
 from heron_bench.errors import InputError
@@ -24,7 +25,7 @@ def collect(zoo: Zoo, shelves: list[Shelf] | None = None) -> Results:
     models = finished_rows(zoo, manifest)
     all_fields = fields(zoo, manifest, models)
     notes, scans = [], []
-    for shelf in enrolled(zoo) if shelves is None else shelves:
+    for shelf in _in_order(enrolled(zoo), manifest) if shelves is None else shelves:
         ledgers = list(_complete_ledgers(shelf, all_fields))
         if not ledgers:
             continue
@@ -37,6 +38,12 @@ def collect(zoo: Zoo, shelves: list[Shelf] | None = None) -> Results:
             "Run `heron-bench score --detector NAME` first."
         )
     return Results(_study(zoo, manifest, models, notes), models, scans)
+
+
+def _in_order(shelves: list[Shelf], manifest: Manifest) -> list[Shelf]:
+    """Those that the benchmark lists come first, as it lists them."""
+    places = {Path(spec.name).name: place for place, spec in enumerate(manifest.detectors)}
+    return sorted(shelves, key=lambda s: places.get(s.identity.name.split("[")[0], len(places)))
 
 
 def _complete_ledgers(shelf: Shelf, all_fields: list[Field]) -> Iterator[Ledger]:

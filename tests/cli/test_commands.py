@@ -101,6 +101,12 @@ def test_zoo_show_lists_every_model(heron, built):
     assert "sweep/0.2,0.005,0.1   0/1" in heron("zoo", "show").stdout
 
 
+def test_tables_print_on_a_terminal_with_only_ascii(heron, built):
+    toys.score(built, "always")
+    done = heron("score", "--detector", "always", env={"PYTHONIOENCODING": "ascii"})
+    assert "50%" in done.stdout
+
+
 def test_a_dry_run_counts_what_is_missing_and_writes_nothing(heron, tmp_path):
     done = heron("zoo", "build", toys.write_benchmark(tmp_path), "--dry-run")
     assert "Models: 3 to train, of 3." in done.stdout
