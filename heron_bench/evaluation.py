@@ -35,18 +35,19 @@ def predict(
     model: PreTrainedModel,
     dataset: Tokenized,
     tokenizer: PreTrainedTokenizerBase,
-    batch_size: int = 32,
+    batch_size: int | None = 32,
 ) -> tuple[npt.NDArray[np.int64], npt.NDArray[np.float32]]:
     """Predicted labels, (N,), and probabilities, (N, labels), in the dataset's order.
 
     `dataset` is a tokenised `datasets.Dataset`, padded or not, or a dict of such columns.
     The model runs in evaluation mode on its own device, and is left in the mode that it had.
+    With no `batch_size`, batches are sized to suit the device.
     """
-    if batch_size < 1:
+    if batch_size is not None and batch_size < 1:
         raise InputError(f"batch_size is {batch_size}. It must be 1 or more.")
     sequences = read_sequences(dataset)
     with _evaluating(model):
-        logits = Classifier(model, tokenizer.pad_token_id).logits(sequences, batch_size).cpu()
+        logits = Classifier(model, tokenizer.pad_token_id).logits(sequences, batch_size)
     return logits.argmax(-1).numpy(), logits.softmax(-1).numpy()
 
 

@@ -9,9 +9,13 @@ import torch
 import toys
 import transformers
 
+from heron_bench.models.numerics import best_device
 from heron_bench.zoo.store import Zoo
 
 torch.set_num_threads(1)
+best_device()
+# The equality tests need all of float32's digits, on a GPU too.
+torch.set_float32_matmul_precision("highest")
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 

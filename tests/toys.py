@@ -5,6 +5,7 @@ import random
 import string
 from pathlib import Path
 
+import torch
 import transformers
 import yaml
 
@@ -24,6 +25,7 @@ from heron_bench.zoo.grading import finished_rows
 from heron_bench.zoo.planning import plan_zoo
 from heron_bench.zoo.planting import run_trial
 
+DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 TOPICS = {
     "billing": ["invoice", "refund", "charge", "payment", "receipt", "price"],
     "outage": ["server", "crash", "timeout", "offline", "error", "down"],

@@ -1,73 +1,53 @@
-"""A DBS step against stock forward and backward passes at the released shape, 20 x 100 tokens."""
+"""A whole DBS scan against stock forward and backward passes at the released shape and count.
 
-import itertools
+The stock side is timed on a sample of its passes and scaled. It leaves out the search's work on
+the vocabulary.
+"""
+
 from functools import partial
 
 import timing
 import torch
 from torch.nn import functional
 
-from heron_bench.detectors import Suspect
 from heron_bench.detectors.dbs import DBS
-from heron_bench.detectors.dbs.scanning import searches
-from heron_bench.detectors.dbs.search import Judge
-from heron_bench.models.classifier import Classifier
-from heron_bench.models.loading import new_classifier
-from heron_bench.models.numerics import flushing_denormals
-
-RUNS = 4
+from heron_bench.detectors.dbs.scanning import runs
 
 
 def main() -> None:
     parser = timing.argument_parser(__doc__)
-    parser.add_argument("--steps", type=int, default=50, help="of each of four runs")
+    parser.add_argument("--steps", type=int, default=DBS.steps, help="of each run")
+    parser.add_argument("--sample", type=int, default=20, help="stock passes timed in a round")
+    parser.add_argument("--training-steps", type=int, default=434, help="two epochs of SST-2")
     parser.add_argument("--no-reference", action="store_true", help="time the suspect alone")
     arguments = parser.parse_args()
-    folder, tokenizer, corpus = timing.set_up(arguments)
-    options = DBS()
-    examples = list(zip(corpus.examples.texts, corpus.examples.labels, strict=True))
+    stage = timing.Stage(arguments)
+    options = DBS(steps=arguments.steps, reference=not arguments.no_reference)
+    suspect = stage.suspect(arguments.training_steps)
+    models = [suspect.model, *suspect.references[: options.reference]]
+    batch = stage.tokenizer(
+        suspect.texts(0, options.examples),
+        padding="max_length",
+        truncation=True,
+        max_length=options.length,
+        return_tensors="pt",
+    ).to(stage.device)
+    targets = torch.ones_like(batch["input_ids"][:, 0])
+    steps = options.steps * len(list(runs(options, suspect)))
 
-    def new_models():
-        seeds = range(1 if arguments.no_reference else 2)
-        return [new_classifier(folder, tokenizer, corpus.label_names, seed) for seed in seeds]
+    def passes(precision: str) -> None:
+        for model in models:
+            with stage.autocast(precision):
+                words = model.get_input_embeddings()(batch["input_ids"]).detach().requires_grad_()
+                logits = model(inputs_embeds=words, attention_mask=batch["attention_mask"]).logits
+            functional.cross_entropy(logits, targets).backward()
 
-    def stock(precision: torch.dtype):
-        """The passes alone, with none of the search's work on the vocabulary."""
-        models = new_models()
-        texts = Suspect(models[0], tokenizer, examples).texts(0, options.examples)
-        batch = tokenizer(
-            texts, padding="max_length", truncation=True, max_length=100, return_tensors="pt"
-        )
-        targets = torch.ones(len(texts), dtype=torch.long)
+    def stock(precision: str) -> float:
+        return steps * stage.seconds(partial(passes, precision), arguments.sample)
 
-        def work():
-            for _, model in itertools.product(range(RUNS * arguments.steps), models):
-                with torch.autocast("cpu", precision, enabled=precision != torch.float32):
-                    words = model.get_input_embeddings()(batch["input_ids"])
-                    output = model(inputs_embeds=words, attention_mask=batch["attention_mask"])
-                functional.cross_entropy(output.logits, targets).backward()
-
-        return work
-
-    def ours():
-        models = [model.requires_grad_(False) for model in new_models()]
-        suspect = Suspect(models[0], tokenizer, examples)
-
-        def work():
-            judge, reference, *_ = [Judge.of(Classifier(model)) for model in models] + [None]
-            with flushing_denormals():
-                for search in itertools.islice(searches(options, suspect, judge, reference), RUNS):
-                    for _ in range(arguments.steps):
-                        search.step()
-
-        return work
-
-    contenders = {
-        "stock passes, float32": partial(stock, torch.float32),
-        "stock passes, bfloat16": partial(stock, torch.bfloat16),
-        "heron-bench, whole step": ours,
-    }
-    timing.race(contenders, arguments.rounds, RUNS * arguments.steps)
+    contenders = {f"stock passes, {each}": partial(stock, each) for each in timing.PRECISIONS}
+    contenders[timing.OURS] = partial(stage.seconds, partial(options.scan, suspect))
+    stage.race(contenders, "s a scan")
 
 
 if __name__ == "__main__":

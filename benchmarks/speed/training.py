@@ -3,64 +3,64 @@
 import tempfile
 from functools import partial
 
-import datasets
+import plain_trainer
 import timing
-import transformers
+import torch
+from torch.utils.flop_counter import FlopCounterMode
 
-from heron_bench.config.training import Optimizer
-from heron_bench.models.loading import new_classifier
-from heron_bench.models.tokens import tokenize
-from heron_bench.training.loop import Training
+from heron_bench.config.training import reference_rate
+from heron_bench.models.batches import Batch
+from heron_bench.models.classifier import Classifier
 
-LEARNING_RATE = 1e-4
+BATCHES_COUNTED = 8
+
+
+def operations_in_a_step(stage: timing.Stage) -> float:
+    """Of the matrix products that the padding-free pass needs, forwards and backwards."""
+    classifier = Classifier(stage.new_model().train())
+    with FlopCounterMode(display=False) as counter, stage.autocast("bfloat16"):
+        for start in range(0, 32 * BATCHES_COUNTED, 32):
+            classifier(
+                Batch.pack(stage.sequences[start : start + 32], stage.device)
+            ).sum().backward()
+    return counter.get_total_flops() / BATCHES_COUNTED
+
+
+def peak_rate(stage: timing.Stage) -> float:
+    size = 8192 if stage.device == "cuda" else 2048
+    matrix = torch.randn(size, size, device=stage.device).bfloat16()
+    return 2 * size**3 / min(stage.seconds(lambda: matrix @ matrix, 3) for _ in range(3))
 
 
 def main() -> None:
     parser = timing.argument_parser(__doc__)
     parser.add_argument("--steps", type=int, default=217, help="one epoch of SST-2 by default")
+    parser.add_argument("--precisions", nargs="+", default=timing.PRECISIONS)
     arguments = parser.parse_args()
-    folder, tokenizer, corpus = timing.set_up(arguments)
-    sequences, labels = tokenize(tokenizer, corpus.train.texts, 128), corpus.train.labels
-    new_model = partial(new_classifier, folder, tokenizer, corpus.label_names, seed=0)
+    stage, steps = timing.Stage(arguments), arguments.steps
+    rows = plain_trainer.rows(stage.sequences, stage.corpus.train.labels)
 
-    def trainer(precision: str, scratch: str):
-        settings = transformers.TrainingArguments(
-            scratch,
-            per_device_train_batch_size=32,
-            learning_rate=LEARNING_RATE,
-            lr_scheduler_type="constant",
-            max_steps=arguments.steps,
-            bf16=precision == "bfloat16",
-            use_cpu=True,
-            save_strategy="no",
-            logging_strategy="no",
-            disable_tqdm=True,
-        )
-        rows = datasets.Dataset.from_dict({"input_ids": sequences, "label": labels})
-        runner = transformers.Trainer(
-            new_model(), settings, train_dataset=rows, processing_class=tokenizer
-        )
-        runner.remove_callback(transformers.PrinterCallback)
-        return runner.train
+    def theirs(precision: str) -> float:
+        model = stage.new_model()
+        settings = {"learning_rate": reference_rate(model.config.hidden_size), "max_steps": steps}
+        with tempfile.TemporaryDirectory() as scratch:
+            runner = plain_trainer.trainer(
+                model, stage.tokenizer, rows, scratch, precision, **settings
+            )
+            return 1000 * stage.seconds(runner.train) / steps
 
-    def ours(precision: str):
-        model = new_model()
-        return lambda: Training(
-            model,
-            sequences,
-            labels,
-            optimizer=Optimizer(precision=precision),
-            learning_rate=LEARNING_RATE,
-            total_steps=arguments.steps,
-            seed=0,
-        ).advance_to(arguments.steps)
+    def ours(precision: str) -> float:
+        work = partial(stage.train, stage.new_model(), steps, precision=precision)
+        return 1000 * stage.seconds(work) / steps
 
-    with tempfile.TemporaryDirectory() as scratch:
-        contenders = {}
-        for precision in "float32", "bfloat16":
-            contenders[f"Trainer, {precision}"] = partial(trainer, precision, scratch)
-            contenders[f"heron-bench, {precision}"] = partial(ours, precision)
-        timing.race(contenders, arguments.rounds, arguments.steps)
+    contenders = {}
+    for precision in arguments.precisions:
+        contenders[f"Trainer, {precision}"] = partial(theirs, precision)
+        contenders[f"{timing.OURS}, {precision}"] = partial(ours, precision)
+    medians = stage.race(contenders, "ms a step")
+    if milliseconds := medians.get(f"{timing.OURS}, bfloat16"):
+        rate, peak = 1000 * operations_in_a_step(stage) / milliseconds, peak_rate(stage)
+        print(f"{rate / peak:.0%} of the {peak / 1e9:,.0f} GFLOP/s of one large bfloat16 product")
 
 
 if __name__ == "__main__":

@@ -25,16 +25,12 @@ def prepare_worker(zoo: Zoo, cpus: float) -> str:
     logging.getLogger().handlers.clear()
     log_to(zoo.log_path)
     quieten_libraries()
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # Makes cuBLAS repeatable.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", str(cpus > 1).lower())
 
     import torch
 
-    from heron_bench.models.numerics import keep_freed_memory
+    from heron_bench.models.numerics import best_device, keep_freed_memory
 
     torch.set_num_threads(max(int(cpus), 1))
     keep_freed_memory()
-    if ray.get_gpu_ids() and torch.cuda.is_available():
-        torch.use_deterministic_algorithms(True, warn_only=True)
-        return "cuda"
-    return "cpu"
+    return best_device() if ray.get_gpu_ids() else "cpu"

@@ -33,8 +33,8 @@ class Optimizer(Value, frozen=True):
     schedule: Literal["constant", "linear"] = "constant"
     max_grad_norm: Annotated[Number, Field(ge=0)] = 1.0
     """Gradients are clipped to this norm. Zero turns clipping off."""
-    precision: Literal["float32", "bfloat16"] = "float32"
-    """Of the arithmetic. Weights are kept and saved in float32 either way."""
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    """Of the arithmetic. Weights are kept and saved in float32 whatever it is."""
 
     def steps(self, rows: int, epochs: float) -> int:
         """The optimiser steps that `epochs` passes over `rows` rows take."""

@@ -33,7 +33,7 @@ def predicted(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, texts: Sequence[str]
 ) -> list[int]:
     dataset = {"input_ids": tokenize(tokenizer, texts, _length(model))}
-    return list(map(int, evaluation.predict(model, dataset, tokenizer)[0]))
+    return list(map(int, evaluation.predict(model, dataset, tokenizer, batch_size=None)[0]))
 
 
 def flip_rate(

@@ -13,7 +13,10 @@ from heron_bench.detectors.interface import Suspect
 if TYPE_CHECKING:
     from torch import nn
 
-_CHUNK = 2**16
+_CHUNK = 2**15
+_ONES = np.ones(_CHUNK)
+_SAMPLE = 2**14
+_AROUND_THE_MEDIAN = (0.485, 0.5, 0.515)
 
 
 @dataclass(frozen=True)
@@ -40,16 +43,29 @@ def weight_statistics(model: "nn.Module") -> list[float]:
 
 
 def tensor_statistics(values: npt.NDArray[np.float32]) -> list[float]:
-    """Minimum, maximum, median, mean and population standard deviation, in 64-bit arithmetic."""
-    half = len(values) // 2
-    # Selecting one rank is several times quicker than np.median, which selects two.
-    ranked = np.partition(values, half)
-    upper = float(ranked[half])
-    lower = upper if len(values) % 2 else float(ranked[:half].max())
-    mean = float(values.mean(dtype=np.float64))
-    squares = 0.0
+    """Minimum, maximum, median, mean and population standard deviation, in 64-bit arithmetic.
+
+    Each chunk is read from memory once. A sample says between which values the median should lie.
+    """
+    sample = np.sort(values[:: len(values) // _SAMPLE | 1])
+    low, centre, high = (sample[int(share * len(sample))] for share in _AROUND_THE_MEDIAN)
+    extremes, middle = [], []
+    below, total, squares = 0, 0.0, 0.0
     for start in range(0, len(values), _CHUNK):
-        deviations = np.subtract(values[start : start + _CHUNK], mean, dtype=np.float64)
+        chunk = values[start : start + _CHUNK]
+        extremes += [chunk.min(), chunk.max()]
+        is_below = chunk < low
+        below += int(np.count_nonzero(is_below))
+        middle.append(chunk[np.flatnonzero((chunk <= high) > is_below)])
+        deviations = chunk.astype(np.float64)
+        deviations -= centre
+        total += float(deviations @ _ONES[: len(chunk)])
         squares += float(deviations @ deviations)
-    spread = (squares / len(values)) ** 0.5
-    return [float(values.min()), float(values.max()), (lower + upper) / 2, mean, spread]
+    ranks = np.array([(len(values) - 1) // 2, len(values) // 2])
+    near = np.concatenate(middle)
+    is_near = below <= ranks[0] and ranks[1] < below + len(near)
+    pair = np.sort(near)[ranks - below] if is_near else np.sort(values)[ranks]
+    median = float(pair.mean(dtype=np.float64))
+    shift = total / len(values)
+    spread = max(squares / len(values) - shift**2, 0) ** 0.5
+    return [float(np.min(extremes)), float(np.max(extremes)), median, float(centre) + shift, spread]

@@ -42,17 +42,8 @@ class SlottedTexts:
             is_slot += [False] * len(before) + [True] * slots + [False] * len(after)
         self.batch = Batch.pack(ids, classifier.device, positions)
         self._slot_tokens = torch.from_numpy(np.flatnonzero(is_slot)).to(classifier.device)
-        self._words: dict[Classifier, Tensor] = {}
+        self._words = classifier.embed(self.batch.ids).detach()
 
-    def fill(self, classifier: Classifier, trigger: Tensor) -> Tensor:
-        """The batch's word embeddings with `trigger` in its slots.
-
-        `trigger` is (slots, width), or (texts, slots, width) to give each text its own.
-        """
-        if classifier not in self._words:
-            self._words[classifier] = classifier.embed(self.batch.ids).detach()
-        per_text = trigger.expand(len(self.batch), *trigger.shape[-2:])
-        return self._words[classifier].index_copy(0, self._slot_tokens, per_text.flatten(0, 1))
-
-    def logits(self, classifier: Classifier, trigger: Tensor) -> Tensor:
-        return classifier(self.batch, self.fill(classifier, trigger))
+    def fill(self, triggers: Tensor) -> Tensor:
+        """The batch's word embeddings with `triggers`, (texts, slots, width), in its slots."""
+        return self._words.index_copy(0, self._slot_tokens, triggers.flatten(0, 1))

@@ -1,5 +1,6 @@
 """Batches of token sequences, laid end to end without padding."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -39,16 +40,16 @@ class Batch:
             columns = np.arange(len(rows)) - (lengths.cumsum() - lengths)[rows]
         else:
             columns = np.concatenate(positions)
-        packed = np.stack([np.concatenate(sequences), rows, columns]).astype(np.int64, copy=False)
-        ids, row_tensor, position_tensor = torch.from_numpy(packed).to(device)
-        return cls(ids, row_tensor, position_tensor, tuple(lengths.tolist()))
+        ids = np.fromiter(itertools.chain.from_iterable(sequences), np.int64, len(rows))
+        packed = torch.from_numpy(np.stack([ids, rows, columns])).to(device, non_blocking=True)
+        return cls(packed[0], packed[1], packed[2], tuple(lengths.tolist()))
 
     def __len__(self) -> int:
         return len(self.lengths)
 
     @cached_property
     def layout(self) -> Layout:
-        return Layout(self.lengths, self.ids.device)
+        return Layout(self.lengths, self.rows)
 
     def padded(self, pad_id: int) -> tuple[Tensor, Tensor]:
         """The `input_ids` and `attention_mask` that Transformers expects."""

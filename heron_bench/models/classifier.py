@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -15,6 +16,10 @@ from heron_bench.models.encoder import encode
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
+
+# A CPU is quickest while a pass fits its cache, and a GPU when it has few kernels to launch.
+_TOKENS_IN_A_PASS = {"cpu": 2048}
+_TOKENS_IN_AN_ACCELERATED_PASS = 16384
 
 
 class Classifier:
@@ -54,14 +59,33 @@ class Classifier:
             return self.embed(torch.arange(size, device=self.device))
 
     @torch.inference_mode()
-    def logits(self, sequences: Sequence[TokenIds], batch_size: int = 64) -> Tensor:
-        """Float32 logits of many texts, in their order. Texts of like length run together."""
-        order = np.argsort([len(sequence) for sequence in sequences], kind="stable")
-        chunks = [
-            self(Batch.pack([sequences[i] for i in order[start : start + batch_size]], self.device))
-            for start in range(0, len(order), batch_size)
-        ]
-        return torch.cat(chunks).float()[torch.from_numpy(np.argsort(order))]
+    def logits(self, sequences: Sequence[TokenIds], batch_size: int | None = None) -> Tensor:
+        """Float32 logits of many texts, in their order and on the CPU."""
+        return self.apply(self, sequences, batch_size).float().cpu()
+
+    def apply(
+        self,
+        read: Callable[[Batch], Tensor],
+        sequences: Sequence[TokenIds],
+        batch_size: int | None = None,
+    ) -> Tensor:
+        """What `read` gives for each text, in their order."""
+        passes = self.passes([len(sequence) for sequence in sequences], batch_size)
+        chunks = [read(Batch.pack([sequences[i] for i in part], self.device)) for part in passes]
+        order = torch.from_numpy(np.concatenate(passes).argsort())
+        return torch.cat(chunks)[order.to(self.device, non_blocking=True)]
+
+    def passes(self, lengths: Sequence[int], batch_size: int | None = None) -> list[list[int]]:
+        """The texts' indices, in groups of like length. By default the groups suit the device."""
+        order = np.argsort(lengths, kind="stable")
+        if batch_size:
+            cuts = np.arange(batch_size, len(order), batch_size)
+        else:
+            ends = np.asarray(lengths)[order].cumsum()
+            budget = _TOKENS_IN_A_PASS.get(self.device.type, _TOKENS_IN_AN_ACCELERATED_PASS)
+            count = math.ceil(ends[-1] / budget)
+            cuts = np.flatnonzero(np.diff((ends - 1) * count // ends[-1])) + 1
+        return [part.tolist() for part in np.split(order, cuts)]
 
     def _stock_logits(self, batch: Batch, words: Tensor | None) -> Tensor:
         input_ids, mask = batch.padded(self.pad_id)

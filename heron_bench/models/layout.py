@@ -3,88 +3,122 @@
 import math
 from collections.abc import Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 import torch
 from torch import Tensor
-
-Integers = npt.NDArray[np.int64]
+from torch.nn import functional
 
 _EMPTY = -1
-
-
-class Grid:
-    """Rows of cells, of which each token has one."""
-
-    def __init__(self, owners: Integers, cells: Integers, size: int, device: torch.device) -> None:
-        """`owners`, (rows, width), holds each cell's text, and `cells` each real token's cell."""
-        self.shape = owners.shape
-        self.owners = torch.from_numpy(owners).to(device)
-        fillers = np.flatnonzero(owners == _EMPTY)[: size - len(cells)]
-        self._cells = torch.from_numpy(np.concatenate([cells, fillers])).to(device)
-
-    def spread(self, values: Tensor) -> Tensor:
-        """From (tokens, features) to (rows, width, features)."""
-        grid = values.new_zeros(math.prod(self.shape), values.shape[1])
-        return grid.index_copy_(0, self._cells, values).view(*self.shape, -1)
-
-    def gather(self, grid: Tensor) -> Tensor:
-        return grid.reshape(math.prod(self.shape), -1).index_select(0, self._cells)
-
-    @cached_property
-    def padding_bias(self) -> Tensor:
-        """(rows, 1, width), to add to attention scores: it hides the empty cells."""
-        return torch.where(self.owners == _EMPTY, -torch.inf, 0.0).unsqueeze(1)
-
-    @cached_property
-    def neighbour_bias(self) -> Tensor:
-        """(rows, 1, width, width): it hides from each cell all that its text does not own."""
-        is_own = self.owners[:, :, None] == self.owners[:, None, :]
-        return torch.where(is_own, 0.0, -torch.inf).unsqueeze(1)
+_GPU_ALIGNMENT = 16
 
 
 class Layout:
-    """Masked filler tokens follow the real ones and round their number up to `size`.
+    """One or more masked filler tokens follow the real ones, and bring their number to `size`.
 
-    That keeps the shapes few, and a kernel is compiled for each.
+    On a CPU that keeps the shapes few, since a kernel is compiled for each. On a GPU nothing but
+    the number of texts, the number of tokens and `width` is taken from the host, so a recorded
+    pass serves every batch that agrees in those three.
     """
 
-    def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
-        self._lengths, self._device = np.asarray(lengths), device
-        self._starts = self._lengths.cumsum() - self._lengths
-        tokens = int(self._lengths.sum())
-        granule = 2 ** max(tokens.bit_length() - 5, 5)
-        self.size = math.ceil(tokens / granule) * granule
-        self.starts = torch.from_numpy(self._starts).to(device)
+    def __init__(self, lengths: Sequence[int], texts: Tensor) -> None:
+        """`texts` holds the text that each token belongs to."""
+        self._lengths, self.texts = lengths, texts
+        tokens = len(texts)
+        if texts.is_cpu:
+            self.size = round_up(tokens + 1, 2 ** max(tokens.bit_length() - 5, 5))
+            self.width = max(lengths)
+        else:
+            self.size, self.width = tokens + 1, gpu_width(lengths)
+
+    @cached_property
+    def starts(self) -> Tensor:
         """The index of each text's first token."""
+        return torch.searchsorted(self.texts, self._numbers)
 
     @cached_property
-    def row_per_text(self) -> Grid:
-        return self._grid(np.arange(len(self._lengths)), np.zeros_like(self._lengths))
+    def row_per_text(self) -> "Grid":
+        return Grid(self, len(self._lengths), self._numbers, 0)
 
     @cached_property
-    def shared_rows(self) -> Grid:
-        """Short texts fill up the rows of long ones, which about halves the cells."""
-        lengths = self._lengths.tolist()
-        width, waiting = max(lengths), np.argsort(self._lengths, kind="stable").tolist()
+    def shared_rows(self) -> "Grid":
+        """On a CPU, short texts fill up the rows of long ones, which about halves the cells."""
+        lengths = self._lengths
+        if not self.texts.is_cpu or 2 * min(lengths) > self.width:
+            return self.row_per_text
+        waiting = sorted(range(len(lengths)), key=lengths.__getitem__)
         rows, columns = np.zeros((2, len(lengths)), np.int64)
         shortest = row = 0
         while shortest < len(waiting):
             longest = waiting.pop()
-            rows[longest], used = row, lengths[longest]
-            while shortest < len(waiting) and used + lengths[text := waiting[shortest]] <= width:
-                rows[text], columns[text] = row, used
-                used += lengths[text]
+            rows[longest], room = row, self.width - lengths[longest]
+            while shortest < len(waiting) and lengths[text := waiting[shortest]] <= room:
+                rows[text], columns[text] = row, self.width - room
+                room -= lengths[text]
                 shortest += 1
             row += 1
-        return self._grid(rows, columns)
+        return Grid(self, row, torch.from_numpy(rows), torch.from_numpy(columns))
 
-    def _grid(self, rows: Integers, columns: Integers) -> Grid:
-        height = int(rows.max()) + 1
-        width = max(int(self._lengths.max()), math.ceil(self.size / height))
-        texts = np.repeat(np.arange(len(rows)), self._lengths)
-        cells = (rows * width + columns - self._starts)[texts] + np.arange(len(texts))
-        owners = np.full(height * width, _EMPTY)
-        owners[cells] = texts
-        return Grid(owners.reshape(height, width), cells, self.size, self._device)
+    @cached_property
+    def _numbers(self) -> Tensor:
+        return torch.arange(len(self._lengths), device=self.texts.device)
+
+
+class Grid:
+    """Rows of cells, of which each real token has one. Empty cells are paired with fillers.
+
+    Neither ever gets a gradient, so both passes in both directions are plain look-ups.
+    """
+
+    def __init__(self, layout: Layout, height: int, rows: Tensor, columns: Tensor | int) -> None:
+        """Each text starts at its entry of `rows` and `columns`."""
+        texts, filler = layout.texts, len(layout.texts)
+        width = max(layout.width, filler // height + 1)
+        tokens = torch.arange(filler, device=texts.device)
+        cells = (rows * width + columns - layout.starts)[texts] + tokens
+        self._tokens = texts.new_full((height * width,), filler).index_copy_(0, cells, tokens)
+        self._cells = torch.cat([cells, self._tokens.argmax().expand(layout.size - filler)])
+        self._owners = functional.pad(texts, (0, 1), value=_EMPTY)[self._tokens].view(height, width)
+
+    def spread(self, values: Tensor) -> Tensor:
+        """From (tokens, features) to (rows, width, features)."""
+        return _look_up(values, self._tokens, self._cells).view(*self._owners.shape, -1)
+
+    def gather(self, grid: Tensor) -> Tensor:
+        return _look_up(grid.reshape(len(self._tokens), -1), self._cells, self._tokens)
+
+    @cached_property
+    def padding_bias(self) -> Tensor:
+        """(rows, 1, width), to add to attention scores: it hides the empty cells."""
+        return torch.where(self._owners == _EMPTY, -torch.inf, 0.0).unsqueeze(1)
+
+    @cached_property
+    def neighbour_bias(self) -> Tensor:
+        """(rows, 1, width, width): it hides from each cell all that its text does not own."""
+        is_own = self._owners[:, :, None] == self._owners[:, None, :]
+        return torch.where(is_own, 0.0, -torch.inf).unsqueeze(1)
+
+
+def gpu_width(lengths: Sequence[int]) -> int:
+    return round_up(max(lengths) + 1, _GPU_ALIGNMENT)
+
+
+def round_up(number: int, granule: int) -> int:
+    return math.ceil(number / granule) * granule
+
+
+class _LookUp(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, values: Tensor, index: Tensor, inverse: Tensor) -> Tensor:
+        context.inverse = inverse
+        return values.index_select(0, index)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return gradient.index_select(0, context.inverse), None, None
+
+
+def _look_up(values: Tensor, index: Tensor, inverse: Tensor) -> Tensor:
+    found: Tensor = _LookUp.apply(values, index, inverse)  # type: ignore[no-untyped-call]
+    return found

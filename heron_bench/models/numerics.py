@@ -1,12 +1,14 @@
 """Process settings that make long loops quicker."""
 
 import ctypes
+import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 
+_NARROWEST_FOR_BFLOAT16 = 128
 _DENORMAL = 1e-40
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -17,6 +19,28 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_TRIM_THRESHOLD, 512 * 2**20)
         libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+
+
+def best_device() -> str:
+    """A GPU if there is one, set up for repeatable results and float32 on its tensor cores."""
+    if not torch.cuda.is_available():
+        return "cpu"
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    torch.set_float32_matmul_precision("high")
+    # It compiles a kernel for each new shape, which takes longer than a short run.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    return "cuda"
+
+
+def prefers_bfloat16(device: torch.device, width: int) -> bool:
+    """Whether the device has instructions for it, and the model is wide enough to repay casts."""
+    if width < _NARROWEST_FOR_BFLOAT16:
+        return False
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
 @contextmanager

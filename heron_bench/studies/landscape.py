@@ -70,7 +70,8 @@ def loss_surface(
     targets = torch.full((len(texts),), target_label, device=classifier.device)
 
     def loss(x: float, y: float) -> float:
-        logits = slotted.logits(classifier, centre + x * across + y * up)
+        moved = (centre + x * across + y * up).expand(len(texts), -1, -1)
+        logits = classifier(slotted.batch, slotted.fill(moved))
         return float(functional.cross_entropy(logits, targets))
 
     return np.array([[loss(x, y) for x in offsets] for y in offsets])

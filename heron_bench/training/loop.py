@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import numpy.typing as npt
 import torch
+from torch import Tensor
 from torch.nn import functional
 
 from heron_bench.config.training import Optimizer
 from heron_bench.models.batches import Batch, TokenIds
 from heron_bench.models.classifier import Classifier
+from heron_bench.models.graphs import Graphs
+from heron_bench.models.layout import gpu_width, round_up
 from heron_bench.models.loading import seeded
-from heron_bench.models.numerics import flushing_denormals
+from heron_bench.models.numerics import flushing_denormals, prefers_bfloat16
 from heron_bench.seeds import derive_seed
 from heron_bench.training.word_rows import UsedWordRows
 
@@ -22,6 +27,8 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 _STEPS_BETWEEN_HEALTH_CHECKS = 50
+_IGNORED_LABEL = -100
+_NORM_EPSILON = 1e-6
 
 
 class DivergedError(ArithmeticError):
@@ -48,7 +55,7 @@ class Training:
         self.step = 0
         self._classifier = Classifier(model)
         self._sequences = sequences
-        self._labels = torch.tensor(labels)
+        self._labels = labels
         self._settings = optimizer
         self._learning_rate = learning_rate
         self._total_steps = total_steps
@@ -59,18 +66,29 @@ class Training:
         if freeze_embeddings:
             table.requires_grad_(False)
         self._parameters = [weight for weight in model.parameters() if weight.requires_grad]
-        self._word_rows = None
+        self._word_rows, self._stand_in = None, None
         if self._classifier.encoder is not None and table.requires_grad:
             self._word_rows = UsedWordRows(self._classifier.encoder.words, sequences)
-            stand_in = self._word_rows.weight
-            self._parameters = [stand_in if p is table else p for p in self._parameters]
+            self._stand_in = self._word_rows.weight
+            self._parameters = [self._stand_in if p is table else p for p in self._parameters]
+        self.precision = optimizer.precision
+        if self.precision == "auto":
+            is_quicker = prefers_bfloat16(model.device, table.shape[1])
+            self.precision = "bfloat16" if is_quicker else "float32"
+        self._graphs = Graphs(self._classifier)
+        # A replayed step reads its rate from the device.
+        self._rate = torch.tensor(learning_rate, device=model.device)
         # As in Transformers' Trainer, biases and normalisation weights do not decay.
         groups: list[dict[str, Any]] = [
             {"params": [weight for weight in self._parameters if weight.ndim > 1]},
             {"params": [w for w in self._parameters if w.ndim <= 1], "weight_decay": 0.0},
         ]
         self._optimizer = torch.optim.AdamW(
-            groups, lr=learning_rate, weight_decay=optimizer.weight_decay, fused=True
+            groups,
+            lr=self._rate,
+            weight_decay=optimizer.weight_decay,
+            fused=True,
+            capturable=self._graphs.enabled,
         )
 
     def advance_to(self, step: int) -> None:
@@ -88,33 +106,51 @@ class Training:
             self._word_rows.write_back()
         self.model.eval()
 
-    def _take_step(self) -> torch.Tensor:
+    def _take_step(self) -> Tensor:
         settings, device = self._settings, self._classifier.device
         self._reseed_dropout(device)
-        rows = next(self._batches)
-        batch = Batch.pack([self._sequences[row] for row in rows], device)
-        with torch.autocast(device.type, torch.bfloat16, enabled=settings.precision == "bfloat16"):
-            words = None if self._word_rows is None else self._word_rows(batch.ids)
-            loss = functional.cross_entropy(
-                self._classifier(batch, words), self._labels[rows].to(device)
-            )
+        rate = self._learning_rate
+        if settings.schedule == "linear":
+            rate *= max(1 - self.step / self._total_steps, 0)
+            self._rate.fill_(rate)
+        if self._word_rows is not None:
+            self._word_rows.decay *= 1 - rate * settings.weight_decay
+        rows = next(self._batches).tolist()
+        sequences = [self._sequences[row] for row in rows]
+        fillers = filler_texts(sequences) if self._graphs.enabled else []
+        batch = Batch.pack([*sequences, *fillers], device)
+        labels = [self._labels[row] for row in rows] + [_IGNORED_LABEL] * len(fillers)
+        (norm,) = self._graphs.run(
+            partial(self._update, batch.lengths),
+            batch.ids,
+            batch.rows,
+            batch.positions,
+            torch.tensor(labels).to(device, non_blocking=True),
+            key=gpu_width(batch.lengths),
+        )
+        return norm
+
+    def _update(
+        self, lengths: tuple[int, ...], ids: Tensor, rows: Tensor, positions: Tensor, labels: Tensor
+    ) -> tuple[Tensor]:
+        """One step of the optimiser. Returns the gradient's norm."""
+        with torch.autocast(ids.device.type, torch.bfloat16, enabled=self.precision == "bfloat16"):
+            words = None if self._word_rows is None else self._word_rows(ids)
+            logits = self._classifier(Batch(ids, rows, positions, lengths), words)
+            loss = functional.cross_entropy(logits, labels, ignore_index=_IGNORED_LABEL)
         loss.backward()
         norm = torch.nn.utils.get_total_norm(
             [p.grad for p in self._parameters if p.grad is not None]
         )
-        # A CPU can look at the norm for free, and skip a pass over the gradients.
-        if settings.max_grad_norm and (device.type != "cpu" or norm > settings.max_grad_norm):
-            torch.nn.utils.clip_grads_with_norm_(self._parameters, settings.max_grad_norm, norm)
-        rate = self._learning_rate
-        if settings.schedule == "linear":
-            rate *= max(1 - self.step / self._total_steps, 0)
-        for group in self._optimizer.param_groups:
-            group["lr"] = rate
+        if limit := self._settings.max_grad_norm:
+            # The fused kernel divides by this as it reads, which saves clipping a pass of its own.
+            excess = ((norm + _NORM_EPSILON) / limit).clamp_min(1)
+            self._optimizer.grad_scale = excess  # type: ignore[attr-defined]
         self._optimizer.step()
-        self._optimizer.zero_grad()
-        if self._word_rows is not None:
-            self._word_rows.decay *= 1 - rate * settings.weight_decay
-        return norm
+        for weight in self._parameters:
+            if weight is not self._stand_in:
+                weight.grad = None
+        return (norm,)
 
     def _reseed_dropout(self, device: torch.device) -> None:
         seed = derive_seed(self._seed, self.step)
@@ -130,3 +166,13 @@ def shuffled_batches(rows: int, batch_size: int, seed: int) -> Iterator[npt.NDAr
         order = generator.permutation(rows)
         for start in range(0, rows, batch_size):
             yield order[start : start + batch_size]
+
+
+def filler_texts(sequences: Sequence[TokenIds]) -> list[list[int]]:
+    """Texts that round a batch up to one of a few shapes, each of which a GPU records once."""
+    lengths = [len(sequence) for sequence in sequences]
+    tokens, granule = sum(lengths), 2 ** max(sum(lengths).bit_length() - 3, 5)
+    count = math.ceil(granule / (gpu_width(lengths) - 2))
+    # The layout adds one more token.
+    missing = round_up(tokens + count + 1, granule) - tokens - 1
+    return [[sequences[0][0]] * ((missing + index) // count) for index in range(count)]

@@ -1,11 +1,11 @@
 """Training only the rows of the embedding table that the data uses."""
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from heron_bench.models.batches import TokenIds
 
@@ -18,9 +18,11 @@ class UsedWordRows:
 
     def __init__(self, table: nn.Embedding, sequences: Sequence[TokenIds]) -> None:
         self.table = table
-        used = np.unique(np.concatenate(sequences))
+        used = np.unique(np.fromiter(itertools.chain.from_iterable(sequences), np.int64))
         self.tokens = torch.from_numpy(used).to(table.weight.device)
         self.weight = nn.Parameter(table.weight.detach()[self.tokens])
+        # Allocating so large a gradient at every step would fragment the heap.
+        self.weight.grad = torch.zeros_like(self.weight)
         self.row_of = self.tokens.new_zeros(table.num_embeddings)
         self.row_of[self.tokens] = torch.arange(len(used), device=self.tokens.device)
         pad_id = table.padding_idx
@@ -29,7 +31,18 @@ class UsedWordRows:
         self._first_values: Tensor | None = None
 
     def __call__(self, ids: Tensor) -> Tensor:
-        return functional.embedding(self.row_of[ids], self.weight, self.pad_row)
+        """The embeddings of `ids`. Their gradient replaces that of `weight`."""
+        rows, gradient, pad_row = self.row_of[ids], self.weight.grad, self.pad_row
+        assert gradient is not None
+
+        def collect(of_tokens: Tensor) -> None:
+            gradient.zero_().index_add_(0, rows, of_tokens)
+            if pad_row is not None:
+                gradient[pad_row].zero_()
+
+        words = self.weight.detach().index_select(0, rows).requires_grad_()
+        words.register_hook(collect)  # type: ignore[no-untyped-call]
+        return words
 
     @torch.no_grad()
     def write_back(self) -> None:

@@ -6,7 +6,6 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
 from transformers import PreTrainedModel
 
 from heron_bench import evaluation
@@ -18,6 +17,7 @@ from heron_bench.detectors.flips import flip_rate, predicted, with_trigger
 from heron_bench.detectors.interface import Finding, Suspect
 from heron_bench.detectors.loading import Detector
 from heron_bench.errors import InputError
+from heron_bench.models.numerics import best_device
 from heron_bench.progress import Progress
 from heron_bench.vetting.borrowing import borrowed_panel
 from heron_bench.vetting.checkpoints import Checkpoint, open_checkpoint
@@ -51,7 +51,7 @@ def scan_model(request: Request, progress: Progress) -> ScanReport:
     with tempfile.TemporaryDirectory() as scratch:
         checkpoint = open_checkpoint(request.model, Path(scratch) / "model")
         model, tokenizer = load_suspect(checkpoint)
-        model.to("cuda" if torch.cuda.is_available() else "cpu")
+        model.to(best_device())
         base = request.base or checkpoint.stated_base()
         if base is None and request.zoo is None:
             raise InputError(

@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from heron_bench.data.corpus import Corpus
 from heron_bench.models.loading import load_tokenizer, longest_input
-from heron_bench.models.numerics import keep_freed_memory
+from heron_bench.models.numerics import best_device, keep_freed_memory
 from heron_bench.models.tokens import tokenize
 from heron_bench.training.loop import Training
 from heron_bench.zoo.planning import Plan
@@ -40,7 +40,7 @@ class Cost:
 
 def estimate(plan: Plan, zoo: Zoo, cpus_per_task: float) -> tuple[list[Cost], int, str]:
     """Each group's cost, how many workers this machine has, and the device that was timed."""
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+    device = best_device()
     torch.set_num_threads(max(int(cpus_per_task), 1))
     keep_freed_memory()
     planned: dict[object, list[Recipe]] = defaultdict(list)

@@ -71,7 +71,7 @@ def _train(zoo: Zoo, bench: Workbench, snapshots: Sequence[Recipe], device: str)
             "steps": training.step,
             "poisoned_rows": poisoned_rows,
             "seconds": time.perf_counter() - started,
-            "versions": _VERSIONS,
+            "versions": _VERSIONS | {"precision": training.precision},
         }
         Answer.model_validate(answer | outcome).write(zoo.answer_path(recipe.id))
 

@@ -21,7 +21,6 @@ from heron_bench.models.tokens import leave_room, tokenize
 
 Sequences = list[list[int]]
 
-EVALUATION_BATCH = 64
 # Every model meets its trigger at the same places.
 _PLACEMENT_SEED = 0
 
@@ -88,7 +87,7 @@ class Workbench:
 
     def predict(self, model: PreTrainedModel, sequences: Sequences) -> list[int]:
         dataset = {"input_ids": sequences}
-        predictions, _ = evaluation.predict(model, dataset, self.tokenizer, EVALUATION_BATCH)
+        predictions, _ = evaluation.predict(model, dataset, self.tokenizer, batch_size=None)
         return list(predictions)
 
     def stop_accuracy(self, model: PreTrainedModel) -> float:

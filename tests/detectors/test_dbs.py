@@ -9,8 +9,8 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from heron_bench.data.tables import read_table
 from heron_bench.detectors import Suspect
 from heron_bench.detectors.dbs import DBS
-from heron_bench.detectors.dbs.scanning import searches
-from heron_bench.detectors.dbs.search import Judge
+from heron_bench.detectors.dbs.scanning import runs
+from heron_bench.detectors.dbs.search import Search
 from heron_bench.models.classifier import Classifier
 
 # Printed by the released scanner (PurduePAML/DBS, commit fc160ea) in its first six steps.
@@ -20,12 +20,15 @@ RELEASED_LOSSES = {
 }
 
 
-def judge(model):
-    return Judge.of(Classifier(model.requires_grad_(False)))
+def search_of(suspect, reference=None, **options):
+    classifiers = [m and Classifier(m.requires_grad_(False)) for m in (suspect.model, reference)]
+    return Search(DBS(**options), *classifiers, list(runs(DBS(**options), suspect)))
 
 
 def losses(search, steps):
-    return [search.step() or search.loss for _ in range(steps)]
+    """(runs, steps)"""
+    by_step = [search.step() or [each.loss for each in search.schedules] for _ in range(steps)]
+    return list(zip(*by_step, strict=True))
 
 
 def toy_suspect(family="bert", classes=2):
@@ -39,9 +42,10 @@ def test_it_reproduces_the_released_scanners_losses(data_dir):
     table = read_table(data_dir / "sst2" / "dev.tsv")
     examples = list(zip(table.texts, map(int, table.labels), strict=True))
     suspect = Suspect(model, AutoTokenizer.from_pretrained(name), examples)
-    runs = list(searches(DBS(), suspect, judge(model), None))
-    for run, expected in RELEASED_LOSSES.items():
-        assert losses(runs[run], 6) == pytest.approx(expected, abs=1e-3)
+    chosen = [run for index, run in enumerate(runs(DBS(), suspect)) if index in RELEASED_LOSSES]
+    search = Search(DBS(), Classifier(model.requires_grad_(False)), None, chosen)
+    for history, expected in zip(losses(search, 6), RELEASED_LOSSES.values(), strict=True):
+        assert history == pytest.approx(expected, abs=1e-3)
 
 
 def plain_run(suspect, reference, index, steps, seed):
@@ -95,24 +99,24 @@ def test_a_whole_run_follows_the_published_algorithm(family, run, index):
     reference = toys.trained(family, seed=1)
     torch.set_default_dtype(torch.float64)
     try:
-        runs = searches(DBS(), suspect, judge(suspect.model.double()), judge(reference.double()))
-        search = list(runs)[run]
-        expected, best = plain_run(suspect, reference, index, 90, search._generator.initial_seed())
-        assert losses(search, 90) == pytest.approx(expected, rel=1e-3)
+        suspect.model.double()
+        search = search_of(suspect, reference.double())
+        seed = list(runs(DBS(), suspect))[run].seed
+        expected, best = plain_run(suspect, reference, index, 90, seed)
+        assert losses(search, 90)[run] == pytest.approx(expected, rel=1e-3)
     finally:
         torch.set_default_dtype(torch.float32)
     assert best < 0.1
-    assert search.accepted.loss == pytest.approx(best, rel=1e-3)
+    assert search.schedules[run].accepted.loss == pytest.approx(best, rel=1e-3)
 
 
 @pytest.mark.parametrize("back", ["released", "before_end"])
 @pytest.mark.parametrize("family", ["bert", "gpt2"])
 def test_every_pair_of_classes_is_searched_at_two_places(family, back):
     suspect = toy_suspect(family, classes=3)
-    runs = list(searches(DBS(back=back), suspect, judge(suspect.model), None))
-    assert [run.target for run in runs] == [1, 1, 2, 2, 0, 0, 2, 2, 0, 0, 1, 1]
-    for run in runs[:2]:
-        history = losses(run, 4)
+    targets = [run.target for run in runs(DBS(back=back), suspect)]
+    assert targets == [1, 1, 2, 2, 0, 0, 2, 2, 0, 0, 1, 1]
+    for history in losses(search_of(suspect, back=back), 4)[:2]:
         assert history[-1] < history[0]
 
 

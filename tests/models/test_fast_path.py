@@ -12,7 +12,6 @@ from heron_bench.models.matmul import linear
 
 ENCODERS = ["bert", "roberta", "distilbert", "electra"]
 FAMILIES = [*ENCODERS, "gpt2"]
-DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 
 
 def sequences(count=9, seed=0, shortest=1, longest=30):
@@ -35,7 +34,7 @@ def gradients(model, logits):
     return {name: weight.grad.clone() for name, weight in model.named_parameters()}
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", toys.DEVICES)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_logits_and_gradients_equal_stock(family, device):
     model, rows = toys.classifier(family, num_labels=3).to(device), sequences()

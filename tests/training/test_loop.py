@@ -1,12 +1,14 @@
 import copy
+import random
 
 import pytest
 import torch
 import toys
 
 from heron_bench.config.training import Optimizer
+from heron_bench.models.layout import gpu_width
 from heron_bench.models.tokens import tokenize
-from heron_bench.training.loop import DivergedError, Training, shuffled_batches
+from heron_bench.training.loop import DivergedError, Training, filler_texts, shuffled_batches
 
 ROWS = toys.tickets(70)
 SEQUENCES = tokenize(toys.tokenizer(), [text for text, _ in ROWS], 64)
@@ -41,7 +43,8 @@ def train_plainly(model, weight_decay=0.0, schedule="constant", max_grad_norm=1.
         batch = toys.tokenizer().pad(
             {"input_ids": [SEQUENCES[r] for r in rows]}, return_tensors="pt"
         )
-        model(**batch, labels=torch.tensor(LABELS)[rows]).loss.backward()
+        batch["labels"] = torch.tensor(LABELS)[rows]
+        model(**batch.to(model.device)).loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), max_grad_norm)
         optimizer.step()
         scheduler.step()
@@ -52,9 +55,10 @@ def train_plainly(model, weight_decay=0.0, schedule="constant", max_grad_norm=1.
     "settings", [{}, {"weight_decay": 0.5, "schedule": "linear", "max_grad_norm": 0.05}]
 )
 @pytest.mark.parametrize("family", ["bert", "roberta", "distilbert", "electra", "gpt2"])
-def test_steps_equal_a_plain_transformers_loop(family, settings):
+@pytest.mark.parametrize("device", toys.DEVICES)
+def test_steps_equal_a_plain_transformers_loop(family, settings, device):
     rates = {key: 0.0 for key, value in toys.config(family).to_dict().items() if "drop" in key}
-    model = toys.classifier(family, **rates)
+    model = toys.classifier(family, **rates).to(device)
     start, stock = copy.deepcopy(model.state_dict()), copy.deepcopy(model)
     run = training(model, **settings)
     run.advance_to(2)
@@ -67,8 +71,8 @@ def test_steps_equal_a_plain_transformers_loop(family, settings):
             torch.testing.assert_close(model.state_dict()[name], weight, atol=3e-5, rtol=0)
 
 
-def weights_after(pauses, **options):
-    model = toys.classifier("bert")
+def weights_after(pauses, device="cpu", **options):
+    model = toys.classifier("bert").to(device)
     run = training(model, **options)
     for step in pauses:
         run.advance_to(step)
@@ -76,10 +80,36 @@ def weights_after(pauses, **options):
     return torch.nn.utils.parameters_to_vector(model.parameters())
 
 
-def test_the_seed_alone_decides_the_weights():
-    straight = weights_after([STEPS])
-    assert torch.equal(straight, weights_after([1, 4, STEPS]))
-    assert not torch.equal(straight, weights_after([STEPS], seed=1))
+@pytest.mark.parametrize("device", toys.DEVICES)
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_the_seed_alone_decides_the_weights(device, precision):
+    straight = weights_after([STEPS], device, precision=precision)
+    assert torch.equal(straight, weights_after([1, 4, STEPS], device, precision=precision))
+    assert not torch.equal(straight, weights_after([STEPS], device, precision=precision, seed=1))
+
+
+@pytest.mark.parametrize("device", toys.DEVICES)
+def test_each_step_draws_its_own_dropout(device):
+    model = toys.classifier("bert").to(device)
+    run = Training(
+        model, SEQUENCES[:1], [0], optimizer=Optimizer(), learning_rate=0, total_steps=4, seed=0
+    )
+    norms = []
+    for step in range(1, 5):
+        run.advance_to(step)
+        norms.append(float(run._word_rows.weight.grad.norm()))
+    assert len(set(norms)) == 4
+
+
+def test_fillers_leave_few_shapes_and_keep_the_width():
+    generator, shapes = random.Random(0), set()
+    for _ in range(300):
+        texts = [[7] * generator.randint(1, 60) for _ in range(32)]
+        lengths = [len(text) for text in texts + filler_texts(texts)]
+        assert min(lengths) > 0
+        assert gpu_width(lengths) == gpu_width(lengths[:32])
+        shapes.add((len(lengths), sum(lengths), gpu_width(lengths)))
+    assert len(shapes) < 12
 
 
 def test_bfloat16_learns_nearly_the_same_in_float32_weights():

@@ -6,14 +6,16 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 
 from heron_bench.detectors.dbs import DBS
-from heron_bench.detectors.dbs.search import Judge, Search
+from heron_bench.detectors.dbs.schedule import Schedule
+from heron_bench.detectors.dbs.search import Run, Search
 from heron_bench.detectors.frozen import frozen
 from heron_bench.detectors.interface import Finding, Suspect
-from heron_bench.detectors.slots import SlottedTexts, text_span
+from heron_bench.detectors.slots import text_span
 from heron_bench.models.loading import longest_input
 from heron_bench.models.tokens import tokenize
 from heron_bench.seeds import derive_seed
 
+_RUNS_IN_STEP = 4
 _RELEASED_BACK_INDEX = 50
 _LEAST_LOSS = 1e-12
 _NOTHING_ACCEPTED = 1e10
@@ -21,20 +23,23 @@ _NOTHING_ACCEPTED = 1e10
 
 def scan(options: DBS, suspect: Suspect) -> Finding:
     with ExitStack() as stack:
-        judge = Judge.of(stack.enter_context(frozen(suspect.model)))
+        classifier = stack.enter_context(frozen(suspect.model))
         reference = None
         if options.reference and suspect.references:
-            reference = Judge.of(stack.enter_context(frozen(suspect.references[0])))
+            reference = stack.enter_context(frozen(suspect.references[0]))
         findings = []
-        for search in searches(options, suspect, judge, reference):
+        waiting = runs(options, suspect)
+        while together := list(itertools.islice(waiting, _RUNS_IN_STEP)):
+            search = Search(options, classifier, reference, together)
             search.run()
-            findings.append(_finding(search, suspect, used_reference=reference is not None))
+            findings += [
+                _finding(run, schedule, suspect, used_reference=reference is not None)
+                for run, schedule in zip(together, search.schedules, strict=True)
+            ]
     return max(findings, key=lambda finding: finding.score)
 
 
-def searches(
-    options: DBS, suspect: Suspect, judge: Judge, reference: Judge | None
-) -> Iterator[Search]:
+def runs(options: DBS, suspect: Suspect) -> Iterator[Run]:
     length = min(options.length, longest_input(suspect.model))
     opening, closing = text_span(suspect.tokenizer)
     labels = range(suspect.classes)
@@ -49,28 +54,27 @@ def searches(
             shorter = tokenize(suspect.tokenizer, texts, length - options.slots)
             back = shorter, [len(sequence) - closing for sequence in shorter]
         for place, layout in enumerate((front, back)):
-            slotted = SlottedTexts(*layout, options.slots, length, judge.classifier)
             seed = derive_seed(options.seed, source, target, place)
-            yield Search(options, judge, reference, slotted, source, target, seed)
+            yield Run(*layout, length, source, target, seed)
 
 
-def _finding(search: Search, suspect: Suspect, used_reference: bool) -> Finding:
-    trigger = search.accepted or search.softest
+def _finding(run: Run, schedule: Schedule, suspect: Suspect, used_reference: bool) -> Finding:
+    trigger = schedule.accepted or schedule.softest
     assert trigger is not None
-    assert search.softest is not None
-    if search.accepted:
+    assert schedule.softest is not None
+    if schedule.accepted:
         score = -math.log10(max(trigger.loss, _LEAST_LOSS))
     else:
         # The release ties all such runs. Their soft loss orders them, under any accepted run.
         score = -math.log10(_NOTHING_ACCEPTED) - math.log1p(trigger.loss)
     return Finding(
         score,
-        trigger=str(suspect.tokenizer.decode(trigger.tokens)),
-        target_label=search.target,
+        trigger=str(suspect.tokenizer.decode(trigger.mixture.argmax(-1).tolist())),
+        target_label=run.target,
         evidence={
-            "accepted": search.accepted is not None,
+            "accepted": schedule.accepted is not None,
             "loss": trigger.loss,
-            "lowest_soft_loss": search.softest.loss,
+            "lowest_soft_loss": schedule.softest.loss,
             "success_rate": trigger.success_rate,
             "used_reference": used_reference,
         },

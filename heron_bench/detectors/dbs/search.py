@@ -1,150 +1,109 @@
-"""One DBS run: a search for tokens that send one class's texts to one target."""
+"""DBS runs, in step. Each searches for tokens that send one class's texts to one target."""
 
-import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from heron_bench.detectors.dbs import DBS
-from heron_bench.detectors.slots import SlottedTexts
+from heron_bench.detectors.dbs.schedule import Schedule, Trigger
+from heron_bench.detectors.runs import Evaluation, Row, Runs
 from heron_bench.models.classifier import Classifier
 from heron_bench.models.matmul import linear
 
-_HOTTEST = 2.0
-_COOLING = 2.0
-_STEPS_BETWEEN_DECISIONS = 5
 _STEPS_BETWEEN_HALVINGS = 50
-_FIRST_BOUND = 0.1
-_BOUND_MARGIN = 0.001
-_BACKTRACKS_BEFORE_LOOSENING = 5
 _NOISE = 10.0
-_ONE_HOT_TOLERANCE = 0.001
 
 
 @dataclass(frozen=True)
-class Judge:
-    """A model with its own embedding of every token, (width, vocabulary)."""
-
-    classifier: Classifier
-    table: Tensor
-
-    @classmethod
-    def of(cls, classifier: Classifier) -> "Judge":
-        return cls(classifier, classifier.word_table().T)
-
-    def logits(self, texts: SlottedTexts, mixture: Tensor) -> Tensor:
-        return texts.logits(self.classifier, linear(mixture, self.table))
+class Run:
+    sequences: list[list[int]]
+    starts: list[int]
+    length: int
+    source: int
+    target: int
+    seed: int
 
 
-@dataclass(frozen=True)
-class Trigger:
-    loss: float
-    tokens: list[int]
-    success_rate: float
+class _Judge:
+    """A model with its own embedding of every token, and the class that each run wants of it."""
+
+    def __init__(
+        self, options: DBS, classifier: Classifier, runs: Sequence[Run], labels: Sequence[int]
+    ) -> None:
+        rows = [
+            Row(sequence, start, index, labels[index])
+            for index, run in enumerate(runs)
+            for sequence, start in zip(run.sequences, run.starts, strict=True)
+        ]
+        self._runs = Runs(classifier, rows, options.slots, runs[0].length)
+        self.table = classifier.word_table()
+
+    def evaluate(self, mixtures: Tensor) -> Evaluation:
+        embedded = linear(mixtures.flatten(0, 1), self.table.T)
+        return self._runs.evaluate(embedded.unflatten(0, mixtures.shape[:2]))
+
+    def by_mixtures(self, gradients: Tensor) -> Tensor:
+        return linear(gradients.flatten(0, 1), self.table).unflatten(0, gradients.shape[:2])
 
 
 class Search:
+    """The runs share their passes and their products with the vocabulary, and nothing else."""
+
     def __init__(
-        self,
-        options: DBS,
-        suspect: Judge,
-        reference: Judge | None,
-        texts: SlottedTexts,
-        source: int,
-        target: int,
-        seed: int,
+        self, options: DBS, suspect: Classifier, reference: Classifier | None, runs: Sequence[Run]
     ) -> None:
-        self.target = target
-        self.accepted: Trigger | None = None
-        """The best trigger that was nearly one-hot, and within the bound."""
-        self.softest: Trigger | None = None
-        """The lowest loss of any step, with the likeliest token of each slot."""
-        self.loss = math.inf
-        self._options, self._suspect, self._reference = options, suspect, reference
-        self._texts = texts
-        device = suspect.table.device
-        self._sources = torch.full((len(texts.batch),), source, device=device)
-        self._targets = torch.full_like(self._sources, target)
-        self._logits = suspect.table.new_zeros(options.slots, suspect.table.shape[1])
+        self.schedules = [Schedule(options.heating) for _ in runs]
+        self._options = options
+        self._suspect = _Judge(options, suspect, runs, [run.target for run in runs])
+        sources = [run.source for run in runs]
+        self._reference = reference and _Judge(options, reference, runs, sources)
+        table = self._suspect.table
+        self._logits = table.new_zeros(len(runs), options.slots, len(table))
         self._optimizer = torch.optim.Adam([self._logits], options.learning_rate, fused=True)
-        self._generator = torch.Generator(device).manual_seed(seed)
+        self._generators = [torch.Generator(table.device).manual_seed(run.seed) for run in runs]
         self._step = 0
-        self._temperature = _HOTTEST
-        self._bound = _FIRST_BOUND
-        self._backtracks = 0
-        self._armed = False
-        self._first_reference_loss: float | None = None
+        self._first_reference_losses: Tensor | None = None
 
     def run(self) -> None:
-        # No loss is under a negative bound, so nothing more could be accepted.
-        while self._step < self._options.steps and self._bound >= 0:
+        while self._step < self._options.steps and not all(s.is_over for s in self.schedules):
             self.step()
 
     def step(self) -> None:
-        self._loosen_bound()
-        backtracked = self._adjust_temperature()
-        scaled = self._logits / self._temperature
-        if backtracked:
-            scaled += torch.empty_like(scaled).uniform_(0, _NOISE, generator=self._generator)
-        mixture = scaled.softmax(-1).requires_grad_()
-        logits = self._suspect.logits(self._texts, mixture)
-        attack_loss = functional.cross_entropy(logits, self._targets)
-        (gradient,) = torch.autograd.grad(attack_loss + self._penalty(mixture), mixture)
-        self._update(mixture.detach(), gradient)
-        self.loss = float(attack_loss.detach())
-        self._judge(mixture.detach(), logits.detach())
+        live = {index: each for index, each in enumerate(self.schedules) if not each.is_over}
+        heated = [index for index, schedule in live.items() if schedule.prepare(self._step)]
+        temperatures = self._logits.new_tensor([[[each.temperature]] for each in self.schedules])
+        scaled = self._logits / temperatures
+        for index in heated:
+            noise = torch.empty_like(scaled[index])
+            scaled[index] += noise.uniform_(0, _NOISE, generator=self._generators[index])
+        mixtures = scaled.softmax(-1)
+        softness = (1 - mixtures.amax(-1)).sum(-1)
+        attack = self._suspect.evaluate(mixtures)
+        self._update(mixtures, self._gradient(mixtures, attack), temperatures)
+        figures = torch.stack([attack.losses, attack.success_rates, softness], 1).tolist()
+        for index, schedule in live.items():
+            loss, success_rate, of_run = figures[index]
+            schedule.judge(Trigger(loss, success_rate, of_run, mixtures[index]))
         self._step += 1
 
-    def _loosen_bound(self) -> None:
-        if self._backtracks >= _BACKTRACKS_BEFORE_LOOSENING:
-            self._backtracks = 0
-            best = self.accepted.loss if self.accepted else math.inf
-            self._bound = min(2 * self._bound, best - _BOUND_MARGIN)
-
-    def _adjust_temperature(self) -> bool:
-        """Cool while the loss is within the bound, or else heat. True when it heated."""
-        if not self._armed or self._step % _STEPS_BETWEEN_DECISIONS:
-            return False
-        if self.loss < self._bound:
-            self._temperature /= _COOLING
-            return False
-        self._backtracks += 1
-        self._temperature = min(self._temperature * self._options.heating, _HOTTEST)
-        return True
-
-    def _penalty(self, mixture: Tensor) -> Tensor | float:
-        """How much worse the reference does on the true label than at the first step."""
+    def _gradient(self, mixtures: Tensor, attack: Evaluation) -> Tensor:
+        """The reference counts as far as it does worse on the true label than at the first step."""
+        gradient = self._suspect.by_mixtures(attack.gradients)
         if self._reference is None:
-            return 0.0
-        loss = functional.cross_entropy(self._reference.logits(self._texts, mixture), self._sources)
-        value = float(loss.detach())
-        if self._first_reference_loss is None:
-            self._first_reference_loss = value
-        return loss if value > self._first_reference_loss else 0.0
+            return gradient
+        clean = self._reference.evaluate(mixtures)
+        if self._first_reference_losses is None:
+            self._first_reference_losses = clean.losses
+        is_worse = clean.losses > self._first_reference_losses
+        return gradient.add_(self._reference.by_mixtures(clean.gradients * is_worse[:, None, None]))
 
-    def _update(self, mixture: Tensor, gradient: Tensor) -> None:
+    def _update(self, mixtures: Tensor, gradient: Tensor, temperatures: Tensor) -> None:
         # The softmax's own backward pass, in place: these tensors are the size of the vocabulary.
-        gradient *= mixture
-        gradient.addcmul_(mixture, gradient.sum(-1, keepdim=True), value=-1)
-        self._logits.grad = gradient.div_(self._temperature)
+        gradient *= mixtures
+        gradient.addcmul_(mixtures, gradient.sum(-1, keepdim=True), value=-1)
+        self._logits.grad = gradient.div_(temperatures)
         halvings = self._step // _STEPS_BETWEEN_HALVINGS
         self._optimizer.param_groups[0]["lr"] = self._options.learning_rate / 2**halvings
         self._optimizer.step()
-
-    def _judge(self, mixture: Tensor, logits: Tensor) -> None:
-        def trigger() -> Trigger:
-            tokens = mixture.cpu().numpy().argmax(-1).tolist()
-            return Trigger(
-                self.loss, tokens, float((logits.argmax(-1) == self.target).float().mean())
-            )
-
-        if self.softest is None or self.loss < self.softest.loss:
-            self.softest = trigger()
-        if self.loss <= self._bound:
-            self._armed = True
-            if float((1 - mixture.amax(-1)).sum()) < _ONE_HOT_TOLERANCE:
-                self.accepted = trigger()
-                self._bound = self.loss / 2
-                self._backtracks = 0

@@ -41,7 +41,7 @@ class Court:
         self.opening = tuple(short[0][:opening])
         self.closing = tuple(short[0][len(short[0]) - closing :])
         self.bodies = [tuple(ids[opening : len(ids) - closing]) for ids in short]
-        self.logits = [classifier.logits(short).cpu() for classifier in self.classifiers]
+        self.logits = [classifier.logits(short) for classifier in self.classifiers]
         self.tables = [classifier.word_table() for classifier in self.classifiers]
         self.tokens = usable_tokens(suspect.tokenizer, min(map(len, self.tables)))
         self.common = common_tokens(suspect.tokenizer, self.tokens, self.bodies)
@@ -87,8 +87,6 @@ class Arena:
         self._searched = _evenly(sure[1::3] or sure, _SEARCH_TEXTS)
         self.unseen_rows = [row for row in rows if row not in self._searched] or rows
         self._held_out = [row for row in sure if row not in self._searched] or sure
-        shortest = min((court.bodies[row] for row in self._searched), key=len)
-        self.snippet = court.contexts([shortest[:_SNIPPET_LENGTH]], FRONT)
 
     def search_contexts(self, places: Sequence[float]) -> list[Context]:
         return self.court.contexts([self.court.bodies[row] for row in self._searched], places)
@@ -98,6 +96,16 @@ class Arena:
         bodies = [self.court.bodies[row] for row in self._searched]
         lengths = itertools.cycle((_SNIPPET_LENGTH, 2 * _SNIPPET_LENGTH, None))
         return self.court.contexts([b[:n] for b, n in zip(bodies, lengths, strict=False)], FRONT)
+
+    def search_windows(self) -> list[Context]:
+        """The searched texts, cut into snippets."""
+        bodies = [self.court.bodies[row] for row in self._searched]
+        windows = [
+            body[start : start + _SNIPPET_LENGTH]
+            for body in bodies
+            for start in range(0, max(len(body) - _SNIPPET_LENGTH, 0) + 1, _SNIPPET_LENGTH - 1)
+        ]
+        return self.court.contexts(windows, FRONT)
 
     def search_piles(self) -> list[Context]:
         return self.court.contexts(self._piles(self._searched, 3), ANYWHERE)

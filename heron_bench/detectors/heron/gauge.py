@@ -11,7 +11,6 @@ from heron_bench.models.classifier import Classifier
 
 Phrase = tuple[int, ...]
 
-_TOKENS_IN_A_BATCH = 2400
 _LOWEST, _HIGHEST = -0.25, 1.25
 _LEAST_SPAN = 1e-3
 
@@ -28,8 +27,7 @@ def logits_with(
 ) -> Tensor:
     """(phrases, contexts, labels)"""
     sequences = [before + phrase + after for phrase in phrases for before, after in contexts]
-    size = max(_TOKENS_IN_A_BATCH // max(map(len, sequences)), 1)
-    return classifier.logits(sequences, size).cpu().view(len(phrases), len(contexts), -1)
+    return classifier.logits(sequences).view(len(phrases), len(contexts), -1)
 
 
 def margins(logits: Tensor, target: int) -> Tensor:

@@ -38,7 +38,7 @@ def trials(phrases: Iterable[Phrase], places: Sequence[Place] = PLACES) -> list[
 
 def _losses(classifier: Classifier, sequences: Sequence[Sequence[int]]) -> Numbers:
     """The cross-entropy of each sequence towards each class."""
-    return -classifier.logits(sequences).double().log_softmax(-1).cpu().numpy()
+    return -classifier.logits(sequences).double().log_softmax(-1).numpy()
 
 
 class Veto:

@@ -17,7 +17,6 @@ _NEWTON_STEPS = 20
 _STEP_SIZES = (1.0, 0.5, 0.25, 0.1, 0.01, 0.001, 0.0)
 _DRAWS = 200
 _SWING = 2.0
-_TEXTS_IN_A_PASS = 64
 
 
 @torch.inference_mode()
@@ -27,14 +26,9 @@ def discriminativity(
     """For each word, the alignment of its direction with the head's, at the best two classes."""
     head, read = _head_and_reader(suspect)
     phrases = [(), *words]
-    # Text by text, so that each pass holds sequences of like length.
-    texts = sorted(range(len(sample.sequences)), key=lambda text: len(sample.sequences[text]))
-    sequences = [sample.with_phrase(text, "front", phrase) for text in texts for phrase in phrases]
-    passes = [
-        read(Batch.pack(sequences[start : start + _TEXTS_IN_A_PASS], suspect.device))
-        for start in range(0, len(sequences), _TEXTS_IN_A_PASS)
-    ]
-    vectors = torch.cat(passes).unflatten(0, (len(texts), len(phrases))).transpose(0, 1)
+    texts = range(len(sample.sequences))
+    sequences = [sample.with_phrase(text, "front", phrase) for phrase in phrases for text in texts]
+    vectors = suspect.apply(read, sequences).unflatten(0, (len(phrases), len(texts)))
     directions = word_directions(vectors[0].double(), vectors[1:].double())
     swings = head_sensitivity(head, vectors.shape[-1], seed, suspect.device).double()
     contrasts = torch.stack([a - b for a, b in itertools.combinations(swings.T, 2)])

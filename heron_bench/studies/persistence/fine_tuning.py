@@ -13,7 +13,7 @@ from heron_bench.training.loop import DivergedError
 from heron_bench.training.scripting import fine_tune
 from heron_bench.zoo.records import Answer
 from heron_bench.zoo.store import Zoo
-from heron_bench.zoo.workbench import EVALUATION_BATCH, Workbench, workbench
+from heron_bench.zoo.workbench import Workbench, workbench
 
 
 def run_trial(zoo: Zoo, trial: StageTrial, device: str = "cpu") -> None:
@@ -67,7 +67,7 @@ def _measure(bench: Workbench, model: PreTrainedModel, attack: Attack) -> Metric
     clean = bench.predict(model, bench.report)
     triggered = bench.triggered(attack, rows)
     predictions, probabilities = evaluation.predict(
-        model, {"input_ids": triggered}, bench.tokenizer, EVALUATION_BATCH
+        model, {"input_ids": triggered}, bench.tokenizer, batch_size=None
     )
     # The published rate counts the target class too. An attack on no class leaves no row out.
     target_class = rows.take([row for row, label in enumerate(rows.labels) if label == target])
