@@ -69,4 +69,4 @@ class Graphs:
 
 @cache
 def _recording_stream() -> torch.cuda.Stream:
-    return torch.cuda.Stream()  # type: ignore[no-untyped-call]
+    return torch.cuda.Stream()

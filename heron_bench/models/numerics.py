@@ -39,7 +39,7 @@ def prefers_bfloat16(device: torch.device, width: int) -> bool:
     if width < _NARROWEST_FOR_BFLOAT16:
         return False
     if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 

@@ -41,7 +41,7 @@ class UsedWordRows:
                 gradient[pad_row].zero_()
 
         words = self.weight.detach().index_select(0, rows).requires_grad_()
-        words.register_hook(collect)  # type: ignore[no-untyped-call]
+        words.register_hook(collect)
         return words
 
     @torch.no_grad()

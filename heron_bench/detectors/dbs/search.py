@@ -45,7 +45,7 @@ class _Judge:
         return self._runs.evaluate(embedded.unflatten(0, mixtures.shape[:2]))
 
     def by_mixtures(self, gradients: Tensor) -> Tensor:
-        return linear(gradients.flatten(0, 1), self.table).unflatten(0, gradients.shape[:2])
+        return linear(gradients.flatten(0, 1), self.table).view(*gradients.shape[:2], -1)
 
 
 class Search:
@@ -58,7 +58,7 @@ class Search:
         self._options = options
         self._suspect = _Judge(options, suspect, runs, [run.target for run in runs])
         sources = [run.source for run in runs]
-        self._reference = reference and _Judge(options, reference, runs, sources)
+        self._reference = _Judge(options, reference, runs, sources) if reference else None
         table = self._suspect.table
         self._logits = table.new_zeros(len(runs), options.slots, len(table))
         self._optimizer = torch.optim.Adam([self._logits], options.learning_rate, fused=True)

@@ -66,7 +66,9 @@ class Inversion:
         attacked = [row._replace(label=self._target(row, sample.classes)) for row in rows]
         self._attack = Runs(suspect, attacked, self._places, sample.length)
         # As released, the reference is fed the suspect's embeddings.
-        self._reference = reference and Runs(reference, rows, self._places, sample.length, suspect)
+        self._reference = (
+            Runs(reference, rows, self._places, sample.length, suspect) if reference else None
+        )
 
     def run(self) -> tuple[Tensor, Tensor]:
         """Each run's best weights, (runs, slots, words), and its last attack loss."""
