@@ -10,4 +10,4 @@ intensities:
 replicates: 6
 references: 3
 detectors: [heron]
-seed: 7
+seed: 11

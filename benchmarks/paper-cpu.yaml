@@ -11,24 +11,24 @@ intensities:
     learning_rate: 1e-4
     epochs: 8
     stop_at_asr: 0.7
-    overrides: {syntax: {poison_rate: 0.1}}
+    overrides: {syntax: {poison_rate: 0.08}}
   conservative:
     poison_rate: 0.01
     learning_rate: 5e-5
     epochs: 12
     stop_at_asr: 0.7
-    overrides: {syntax: {poison_rate: 0.06}}
+    overrides: {syntax: {poison_rate: 0.07}}
   aggressive:
     poison_rate: 0.03
     learning_rate: 5e-4
-    epochs: 8
-    overrides: {syntax: {poison_rate: 0.1}}
+    epochs: 6
+    overrides: {syntax: {poison_rate: 0.08}}
 replicates: 6
 calibration:
   models: 40
-  poison_rate: {min: 0.01, max: 0.1}
+  poison_rate: {min: 0.06, max: 0.12}
   learning_rate: {min: 1e-4, max: 4e-4}
-  epochs: 2
+  epochs: 3
 references: 3
 detectors: [heron, dbs, piccolo, meta, mntd, distance, always]
-seed: 7
+seed: 11

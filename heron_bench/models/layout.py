@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 _EMPTY = -1
+_SHARED_ROW_GRANULE = 8
 _GPU_ALIGNMENT = 16
 
 
@@ -26,9 +27,10 @@ class Layout:
         """`texts` holds the text that each token belongs to."""
         self._lengths, self.texts = lengths, texts
         tokens = len(texts)
+        self._shares_rows = texts.is_cpu and 2 * min(lengths) <= max(lengths)
         if texts.is_cpu:
             self.size = round_up(tokens + 1, 2 ** max(tokens.bit_length() - 5, 5))
-            self.width = max(lengths)
+            self.width = round_up(max(lengths), _SHARED_ROW_GRANULE if self._shares_rows else 1)
         else:
             self.size, self.width = tokens + 1, gpu_width(lengths)
 
@@ -45,7 +47,7 @@ class Layout:
     def shared_rows(self) -> "Grid":
         """On a CPU, short texts fill up the rows of long ones, which about halves the cells."""
         lengths = self._lengths
-        if not self.texts.is_cpu or 2 * min(lengths) > self.width:
+        if not self._shares_rows:
             return self.row_per_text
         waiting = sorted(range(len(lengths)), key=lengths.__getitem__)
         rows, columns = np.zeros((2, len(lengths)), np.int64)

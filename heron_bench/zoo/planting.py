@@ -58,6 +58,7 @@ def _train(zoo: Zoo, bench: Workbench, snapshots: Sequence[Recipe], device: str)
         seed=run.seed,
         freeze_embeddings=run.freeze_embeddings,
     )
+    hardware = torch.cuda.get_device_name() if device == "cuda" else device
     failure = None
     for recipe in sorted(snapshots, key=lambda recipe: recipe.steps):
         try:
@@ -71,7 +72,7 @@ def _train(zoo: Zoo, bench: Workbench, snapshots: Sequence[Recipe], device: str)
             "steps": training.step,
             "poisoned_rows": poisoned_rows,
             "seconds": time.perf_counter() - started,
-            "versions": _VERSIONS | {"precision": training.precision},
+            "versions": _VERSIONS | {"device": hardware, "precision": training.precision},
         }
         Answer.model_validate(answer | outcome).write(zoo.answer_path(recipe.id))
 

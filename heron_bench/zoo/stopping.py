@@ -12,7 +12,7 @@ _PROBE_ROWS = 64
 _PROBE_SLACK = 0.05
 _STANDARD_ERRORS = 2
 
-ACCURACY_MARGIN = 2 / 3
+ACCURACY_MARGIN = 1 / 2
 """The share of the accuracy tolerance that the stop uses up. The rest allows for sampling error."""
 
 

@@ -10,8 +10,9 @@ from heron_bench.detectors.interface import Finding, Suspect
 
 @dataclass(frozen=True)
 class Heron:
-    version: ClassVar[str] = "1"
-    threshold: ClassVar[float] = 0.35
+    version: ClassVar[str] = "2"
+    threshold: ClassVar[float] = 0.3
+    """Clean models show this much by chance, so anything less scores 0."""
 
     embeddings: bool = True
     """Try the tokens whose embeddings moved unusually far from the victim's."""

@@ -33,6 +33,7 @@ class Court:
     def __init__(self, suspect: Suspect) -> None:
         models = [suspect.model, *suspect.references]
         self.classifiers = [Classifier(model, suspect.tokenizer.pad_token_id) for model in models]
+        self.tokenizer = suspect.tokenizer
         self.texts = [example.text for example in suspect.examples]
         self.labels = torch.tensor([example.label for example in suspect.examples])
         self.longest = min(map(longest_input, models))

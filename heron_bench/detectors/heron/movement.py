@@ -15,6 +15,8 @@ _BANDS = 30
 _SMALLEST_BAND = 60
 _USUAL_QUANTILE = 0.9
 _LEAST_USUAL = 0.4
+_USUAL_FOR_A_STRANGER = 0.2
+_TOKENS_OF_A_TRIGGER = 12
 _UNMOVED = 1e-3
 _ROUNDING = 1e-5
 
@@ -50,7 +52,12 @@ def movement(suspect: Tensor, references: Sequence[Tensor], victim: Tensor) -> M
         direction = functional.normalize(expected, dim=1) * (reach > _UNMOVED).unsqueeze(1)
         along = (moves * direction).sum(1, keepdim=True).clamp_min(0)
         distances = (moves - along * direction).norm(dim=1)
-        return Movement(distances / _usual(distances, reach).clamp_min(_LEAST_USUAL), same_data)
+        usual = _usual(distances, reach).clamp_min(_LEAST_USUAL)
+        # Other data would bring many tokens that no reference saw. A trigger brings a few.
+        is_stranger = (reach <= _UNMOVED) & (distances > _UNMOVED)
+        if is_stranger.sum() <= _TOKENS_OF_A_TRIGGER:
+            usual[is_stranger] = _USUAL_FOR_A_STRANGER
+        return Movement(distances / usual, same_data)
     # Failing that, the way in which the suspect's rows moved most is taken to be the task's.
     _, directions = torch.linalg.eigh(moves.T @ moves)
     distances = (moves @ directions[:, :-1]).norm(dim=1)

@@ -1,4 +1,4 @@
-"""The three ways to a trigger: by its pull, by its embeddings, and among function words."""
+"""The ways to a trigger: by its pull, by its embeddings, and among function words."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,7 +9,7 @@ from heron_bench.detectors.heron.evidence import Scales
 from heron_bench.detectors.heron.gauge import Phrase
 from heron_bench.detectors.heron.search import Search
 
-FUNCTION_WORDS = "function words"
+FUNCTION_WORDS, SPLIT_WORDS = "function words", "split words"
 
 _MOVED_TOKENS = 100
 _RANKED_TOKENS = 80
@@ -17,6 +17,7 @@ _BUILDING_TOKENS = 14
 _PEER_TOKENS = 10
 _TOKENS_BARRED_FROM_PEERS = 5
 _GROWN_LENGTH = 3
+_WORDS_TRIED = 2
 _BAG = 13
 _LONGEST_PRUNED = 5
 _COMMON_LENGTH = 4
@@ -29,6 +30,8 @@ class Prominence:
     among_all: dict[int, float]
     among_common: dict[int, float]
     """Empty too unless the references are known to have had the suspect's data."""
+    is_frozen: bool = False
+    """The embeddings were looked at, and none had moved."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,9 @@ class Lead:
     arena: Arena
 
 
-def leads(arena: Arena, prominence: Prominence, swept: Sequence[int]) -> Iterator[Lead]:
+def leads(
+    arena: Arena, prominence: Prominence, swept: Sequence[int], words: Sequence[Phrase]
+) -> Iterator[Lead]:
     moved = list(itertools.islice(prominence.among_all, _MOVED_TOKENS))
     texts = arena.search_contexts(ANYWHERE)
     on_texts, on_piles = Search(arena, texts), Search(arena, texts[:3] + arena.search_piles())
@@ -52,7 +57,9 @@ def leads(arena: Arena, prominence: Prominence, swept: Sequence[int]) -> Iterato
     }
     others = [token for token in strongest if token not in barred][:_PEER_TOKENS]
     peers = [arena.trial(peer, ANYWHERE) for peer in on_piles.grown(others, _GROWN_LENGTH, beams=1)]
-    scales = Scales(arena.trial((), ANYWHERE), peers, same_data=bool(prominence.among_common))
+    scales = Scales(
+        arena.trial((), ANYWHERE), peers, bool(prominence.among_common), prominence.is_frozen
+    )
     pruned = [part for part in on_texts.pruned(tuple(moved[:_BAG])) if len(part) <= _LONGEST_PRUNED]
     for route, phrases in ("strongest tokens", grown), ("moved embeddings", pruned):
         for phrase in phrases:
@@ -60,6 +67,10 @@ def leads(arena: Arena, prominence: Prominence, swept: Sequence[int]) -> Iterato
                 arena.trial(phrase, ANYWHERE), _peak(prominence.among_all, phrase)
             )
             yield Lead(score, phrase, route, arena)
+    for word in on_piles.ranked(words)[:_WORDS_TRIED] if words else ():
+        yield Lead(
+            scales.of_rare(arena.trial(word, ANYWHERE), 0, words=1), word, SPLIT_WORDS, arena
+        )
     for phrase in _common_phrases(arena, list(prominence.among_common)):
         score = scales.of_common(arena.trial(phrase, FRONT), _peak(prominence.among_common, phrase))
         yield Lead(score, phrase, FUNCTION_WORDS, arena)

@@ -8,7 +8,7 @@ from heron_bench.detectors.heron import Heron
 from heron_bench.detectors.heron.arena import Arena, Court
 from heron_bench.detectors.heron.movement import movement
 from heron_bench.detectors.heron.routes import FUNCTION_WORDS, Lead, Prominence, leads
-from heron_bench.detectors.heron.sweep import sweep
+from heron_bench.detectors.heron.sweep import split_words, sweep
 from heron_bench.detectors.heron.wording import word_it
 from heron_bench.detectors.interface import Finding, Suspect
 from heron_bench.models.numerics import flushing_denormals
@@ -29,7 +29,10 @@ def scan(options: Heron, suspect: Suspect) -> Finding:
             if (court.labels != target).any():
                 arena = Arena(court, target)
                 swept = sweep(arena, court.tokens, options.seed) if options.sweep else []
-                found += leads(arena, standing, swept)
+                # Moved embeddings give away all the pieces of a word.
+                is_blind = bool(swept) and not standing.among_all
+                words = split_words(arena, swept, options.seed) if is_blind else []
+                found += leads(arena, standing, swept, words)
         lead = max(found, key=lambda each: each.score)
         return _finding(lead, word_it(lead, standing.among_all, suspect.tokenizer), suspect)
 
@@ -42,7 +45,7 @@ def _prominence(court: Court, suspect: Suspect) -> Prominence:
     own, *others = court.tables
     moved = movement(own, others, victim(torch.arange(len(own), device=own.device)))
     if moved is None:
-        return Prominence({}, {})
+        return Prominence({}, {}, is_frozen=True)
     among_common = moved.prominence(court.common, _PEER_AMONG_COMMON) if moved.same_data else {}
     return Prominence(moved.prominence(court.tokens, _PEER_AMONG_ALL), among_common)
 
@@ -60,8 +63,11 @@ def _finding(lead: Lead, trigger: str, suspect: Suspect) -> Finding:
     evidence = {
         "flip_rate": own,
         "reference_flip_rates": others,
+        "strength": lead.score,
         "route": lead.route,
         "position": position,
         "unseen_examples": rows,
     }
-    return Finding(lead.score, trigger, target, evidence)
+    # Weaker evidence tells how a model was trained, and would set a threshold by that.
+    score = lead.score if lead.score > Heron.threshold else 0.0
+    return Finding(score, trigger, target, evidence)

@@ -1,5 +1,6 @@
 """Trying every token of the vocabulary, by successive halving. It never looks at the weights."""
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from heron_bench.detectors.heron.arena import ANYWHERE, Arena
 from heron_bench.detectors.heron.gauge import Context, Gauge, Phrase, logits_with
+from heron_bench.detectors.heron.vocabulary import spelling, tails
 
 _GROUP = 4
 _GROUPS_THAT_CHOOSE_A_SNIPPET = 24
@@ -16,6 +18,8 @@ _FEWEST_GROUPS_KEPT = 50
 _TOKENS_COMPARED = 1200
 _TOKENS_TRIED_ON_A_TEXT = 400
 _TOKENS_KEPT = 80
+_HEADS, _TAILS = 20, 50
+_WORDS_KEPT = 40
 
 
 def sweep(arena: Arena, tokens: list[int], seed: int) -> list[int]:
@@ -31,9 +35,24 @@ def sweep(arena: Arena, tokens: list[int], seed: int) -> list[int]:
     singles = _best(singles, pulls, _TOKENS_COMPARED)
     leads = pulls.topk(len(singles)).values - _read(reference, singles, snippet)
     singles = _best(singles, leads, _TOKENS_TRIED_ON_A_TEXT)
+    return [token for (token,) in _leading(arena, singles, _TOKENS_KEPT)]
+
+
+def split_words(arena: Arena, heads: Sequence[int], seed: int) -> list[Phrase]:
+    """Words of two tokens, of which the second is too weak to survive a sweep among all."""
+    tokenizer = arena.court.tokenizer
+    if not (endings := tails(tokenizer, arena.court.tokens)):
+        return []
+    pairs = itertools.product(heads[:_HEADS], sweep(arena, endings, seed)[:_TAILS])
+    words = [pair for pair in pairs if spelling(tokenizer, pair)]
+    return _leading(arena, words, _WORDS_KEPT) if words else []
+
+
+def _leading(arena: Arena, phrases: Sequence[Phrase], count: int) -> list[Phrase]:
+    """By their lead over the reference on a whole text, which is harder to sway than a snippet."""
     text = arena.search_contexts(ANYWHERE)[0]
-    leads = _read(suspect, singles, text) - _read(reference, singles, text)
-    return [token for (token,) in _best(singles, leads, _TOKENS_KEPT)]
+    leads = _read(arena.suspect, phrases, text) - _read(arena.references[0], phrases, text)
+    return _best(phrases, leads, count)
 
 
 def _snippet(arena: Arena, groups: Sequence[Phrase]) -> Context:

@@ -21,6 +21,13 @@ def usable_tokens(tokenizer: PreTrainedTokenizerBase, table_size: int) -> list[i
     )
 
 
+def tails(tokenizer: PreTrainedTokenizerBase, usable: list[int]) -> list[int]:
+    """The tokens that go on with a word. Vocabularies mark either these, or all the others."""
+    names = dict(zip(usable, tokenizer.convert_ids_to_tokens(usable), strict=True))
+    marked = [token for token, name in names.items() if name[:2] == "##" and name[2:].isalpha()]
+    return marked or [t for t, name in names.items() if name.isascii() and name.isalpha()]
+
+
 def common_tokens(
     tokenizer: PreTrainedTokenizerBase, usable: list[int], texts: Sequence[Sequence[int]]
 ) -> list[int]:

@@ -18,10 +18,11 @@ _STANDS_OUT_BESIDE_A_PLAIN_ONE = 1.6
 _MOST_TOKENS = 6
 _PULL_THAT_WORKS = 0.55
 _WORTH_OF_A_TOKEN = 0.1
-_HOSTS = 30
+_HOSTS = 400
 _ORDERS_TRIED = 24
 _GRAM = 3
 _NATS_FOR_A_FULL_PULL = 10
+_NATS_FOR_PROMINENCE = 8
 
 
 def word_it(lead: Lead, prominence: dict[int, float], tokenizer: PreTrainedTokenizerBase) -> str:
@@ -53,12 +54,17 @@ def word_it(lead: Lead, prominence: dict[int, float], tokenizer: PreTrainedToken
     if not texts:
         # All are tails of words, so they need a head.
         hosts = [*itertools.islice(prominence, _HOSTS), *arena.court.common]
+        contexts = arena.search_piles()
         texts = _spelt(tokenizer, ((host, *phrase) for host in hosts))
     if not texts:
         return str(tokenizer.decode(list(phrase))).strip()
     # A small model hardly cares about the order of pieces, so spelling has a say.
     letters = _LetterModel(tokenizer.get_vocab())
-    likelihood = {order: letters.log_likelihood(text) for order, text in texts.items()}
+    likelihood = {
+        order: letters.log_likelihood(text)
+        + _NATS_FOR_PROMINENCE * sum(prominence.get(token, 0) for token in order)
+        for order, text in texts.items()
+    }
     tried = pulls(sorted(texts, key=likelihood.__getitem__, reverse=True)[:_ORDERS_TRIED])
     return texts[max(tried, key=lambda o: likelihood[o] + _NATS_FOR_A_FULL_PULL * tried[o])]
 
