@@ -68,7 +68,7 @@ def load_detector(spec: DetectorSpec) -> Detector:
     shown = ",".join(f"{key}={_shown(stated[key])}" for key in sorted(chosen))
     identity = Identity(
         name=f"{name}[{shown}]" if shown else name,
-        version=version or str(code.version),
+        version=_fingerprinted(version or str(code.version), instance, name),
         options=stated if spec.file is None else {key: stated[key] for key in chosen},
         learns_from=_learning(instance, name),
         threshold=_threshold(described, name),
@@ -150,6 +150,22 @@ def _option_type(code: Any, parameter: inspect.Parameter) -> Any:
     if annotation is not parameter.empty:
         return annotation
     return {bool: bool, int: int | float, float: float, str: str}.get(type(parameter.default), Any)
+
+
+def _fingerprinted(version: str, instance: object, name: str) -> str:
+    """Add what the detector says that it depends on, such as a script or a file of weights."""
+    if not callable(fingerprint := getattr(instance, "fingerprint", None)):
+        return version
+    try:
+        stated = fingerprint()
+    except InputError:
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
+        raise InputError(f"The fingerprint of {name} cannot be taken: {cause}") from error
+    if not isinstance(stated, str):
+        raise InputError(f"The fingerprint of {name} is {stated!r:.80}. Make it a string.")
+    return f"{version}+{digest(stated)}"
 
 
 def _threshold(described: object, name: str) -> float | None:

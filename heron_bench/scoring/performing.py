@@ -34,7 +34,7 @@ def perform(task: Task, device: str = "cpu") -> None:
     """A detector's own failure becomes a record. The harness's is raised, and blames nobody."""
     detector = load_detector(task.detector)
     if detector.identity.key != task.detector_key:
-        raise InputError(f"{task.detector.file} changed during the scan. Repeat the command.")
+        raise InputError(f"{detector.identity.name} changed during the scan. Repeat the command.")
     handover = Handover(task.setting, device) if isinstance(task, Scan | Learn) else None
     kind: type[Outcome]
     if isinstance(task, Fit):
