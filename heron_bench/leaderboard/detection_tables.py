@@ -53,6 +53,11 @@ def _notes(board: Leaderboard, stratum: Stratum) -> list[str]:
         notes.append("This dataset is synthetic: results on it need not hold on real text.")
     if stratum.dataset.credit:
         notes.append(f"Data: {stratum.dataset.credit}")
+    if any(model.control is None for model in stratum.pooled.backdoored):
+        notes.append(
+            "Models from outside are labelled as their supplier says, and have no matched "
+            "controls: every cell of theirs is set against the same clean models."
+        )
     used = {group.trigger for group in stratum.at("trigger")}
     notes += [
         f"The {trigger.name} trigger rewrites whole texts, so it has no text to vary between "

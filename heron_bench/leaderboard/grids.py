@@ -44,5 +44,6 @@ def grid_axes(stratum: Stratum) -> dict[str, list[GridAxis]]:
 def _along(setting: str, implants: Sequence[ModelRow], stratum: Stratum) -> dict[float, Group]:
     by_value = defaultdict(list)
     for model in implants:
-        by_value[getattr(model, setting)].append(model)
+        if (value := getattr(model, setting)) is not None:
+            by_value[value].append(model)
     return {value: Group.of(by_value[value], stratum.usable) for value in sorted(by_value)}

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from heron_bench.scoring.results import DatasetNote, Results, Study
@@ -17,7 +17,11 @@ UNKNOWN = "unknown"
 
 @dataclass(frozen=True)
 class Group:
-    """Backdoored test models, with their controls."""
+    """Backdoored test models, with their controls.
+
+    Outside models have none. They are set against the clean outside models or, if there are none
+    of those, against all controls.
+    """
 
     trigger: str | None
     intensity: str | None
@@ -39,6 +43,8 @@ class Group:
         backdoored = [model for model in implants if model.status == "ok"]
         controls = sorted({model.control for model in backdoored if model.control})
         clean = [usable[control] for control in controls if control in usable]
+        if any(model.control is None for model in backdoored):
+            clean = _with_unmatched(clean, usable) or _clean(usable)
         return cls(trigger, intensity, implants, backdoored, clean)
 
     @property
@@ -58,7 +64,7 @@ class Group:
 
     def setting(self, name: str) -> float | None:
         """The value that one intensity's models share. A trigger may override it."""
-        values: set[float] = {getattr(model, name) for model in self.implants}
+        values: set[float | None] = {getattr(model, name) for model in self.implants}
         return values.pop() if self.intensity is not None and len(values) == 1 else None
 
 
@@ -118,8 +124,20 @@ def _stratum(study: Study, victim: str, dataset: DatasetNote, models: list[Model
         *((trigger, intensity) for trigger in triggers for intensity in intensities),
     ]
     groups = [Group.of(implants[key], usable, *key) for key in keys if key in implants]
+    # A clean outside model counts even where no backdoored one came with it.
+    groups[0] = replace(groups[0], clean=_with_unmatched(groups[0].clean, usable))
     calibration = [model for model in good if model.split == "calibration"]
     return Stratum(victim, dataset, groups, calibration, usable)
+
+
+def _clean(usable: Mapping[str, ModelRow]) -> list[ModelRow]:
+    return [model for model in usable.values() if not model.backdoored]
+
+
+def _with_unmatched(clean: list[ModelRow], usable: Mapping[str, ModelRow]) -> list[ModelRow]:
+    """`clean`, and the clean models that are nobody's control."""
+    taken = {model.id for model in clean} | {model.control for model in usable.values()}
+    return clean + [model for model in _clean(usable) if model.id not in taken]
 
 
 def _is_implant(model: ModelRow) -> bool:

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Generic, TypeVar, overload
@@ -10,8 +11,13 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from heron_bench.data.corpus import Corpus
 from heron_bench.detectors.interface import Suspect
-from heron_bench.models.loading import load_backbone, load_classifier, load_tokenizer, longest_input
+from heron_bench.models.loading import load_backbone, load_classifier, longest_input, seeded
 from heron_bench.scoring.tasks import Setting
+from heron_bench.seeds import digest_files
+from heron_bench.zoo.anonymising import load_nameless_tokenizer, rename
+from heron_bench.zoo.integrity import require_intact_model, require_intact_victim
+from heron_bench.zoo.records import NO_CHECKPOINT
+from heron_bench.zoo.victims import TOKENIZER_FILES, matching
 
 T = TypeVar("T")
 
@@ -48,41 +54,93 @@ class Handover:
 
     def __init__(self, setting: Setting, device: str) -> None:
         self._setting, self._device = setting, device
-        loaders = [
-            partial(_load, load_classifier, path, setting, device) for path in setting.references
-        ]
-        self._references = OnDemand(loaders, keep=True)
-        self._tokenizer = copy.deepcopy(_tokenizer(setting.victim))
-        self._tokenizer.name_or_path = setting.victim_name
+        # These load inside the detector's call, where their damage would be blamed on it.
+        for reference in setting.references:
+            require_intact_model(reference)
+        require_intact_victim(setting.victim)
+        self._companions: dict[object, tuple[PreTrainedTokenizerBase, OnDemand[PreTrainedModel]]]
+        self._companions = {}
 
     def suspect(self, folder: Path) -> Suspect:
-        setting, device = self._setting, self._device
-        model = _load(load_classifier, folder, setting, device)
-        self._tokenizer.model_max_length = longest_input(model)
-        victim = partial(_load, load_backbone, setting.victim, setting, device)
-        return Suspect(model, self._tokenizer, _examples(setting.corpus), victim, self._references)
+        require_intact_model(folder)
+        setting = self._setting
+        model = self._load(load_classifier, folder)
+        words, vocabulary = _table_size(model), _vocabulary(folder)
+        if (vocabulary, words) not in self._companions:
+            self._companions[vocabulary, words] = self._new_companions(vocabulary, words)
+        tokenizer, references = self._companions[vocabulary, words]
+        tokenizer.model_max_length = longest_input(model)
+        has_victim = setting.victim.name != NO_CHECKPOINT
+        victim = partial(self._load, load_backbone, setting.victim, words) if has_victim else None
+        return Suspect(model, tokenizer, _examples(setting.corpus), victim, references)
 
     @property
     def references_used(self) -> list[str] | None:
-        return self._setting.reference_ids if self._references.was_used else None
+        used = any(references.was_used for _, references in self._companions.values())
+        return self._setting.reference_ids if used else None
+
+    def _new_companions(
+        self, vocabulary: "_Vocabulary", words: int
+    ) -> tuple[PreTrainedTokenizerBase, OnDemand[PreTrainedModel]]:
+        tokenizer = copy.deepcopy(_tokenizer(vocabulary))
+        tokenizer.name_or_path = self._setting.victim_name
+        loaders = [
+            partial(self._load, load_classifier, path, words)
+            for path in self._setting.references
+            if _understands(_vocabulary(path), vocabulary)
+        ]
+        return tokenizer, OnDemand(loaders, keep=True)
+
+    def _load(
+        self, loader: Callable[[Path], PreTrainedModel], folder: Path, words: int | None = None
+    ) -> PreTrainedModel:
+        model = loader(folder)
+        # The folder's name is the model's id, under which its answer is filed.
+        rename(model, self._setting.victim_name)
+        _resize_table(model, words or _table_size(model))
+        model.to(self._device)
+        return model
 
 
-def _load(
-    loader: Callable[[Path], PreTrainedModel], folder: Path, setting: Setting, device: str
-) -> PreTrainedModel:
-    model = loader(folder)
-    # The folder's name is the model's id, under which its answer is filed.
-    for module in model.modules():
-        if isinstance(module, PreTrainedModel):
-            module.name_or_path = setting.victim_name
-    model.config.name_or_path = setting.victim_name
-    model.to(device)
-    return model
+def widened(other: PreTrainedModel, model: PreTrainedModel) -> PreTrainedModel:
+    """`other`, on the model's device and with as many word embeddings."""
+    _resize_table(other, _table_size(model))
+    other.to(model.device)
+    return other
+
+
+def _table_size(model: PreTrainedModel) -> int:
+    return len(model.get_input_embeddings().get_parameter("weight"))
+
+
+def _resize_table(model: PreTrainedModel, words: int) -> None:
+    if _table_size(model) != words:
+        with seeded(0):
+            model.resize_token_embeddings(words, mean_resizing=False)
+
+
+@dataclass(frozen=True)
+class _Vocabulary:
+    """A model's tokenizer files. Most models have the same, which are then read once."""
+
+    digest: str
+    folder: Path = field(compare=False)
+
+
+def _vocabulary(folder: Path) -> _Vocabulary:
+    return _Vocabulary(digest_files(matching(folder, TOKENIZER_FILES)), folder)
 
 
 @lru_cache(maxsize=4)
-def _tokenizer(victim: Path) -> PreTrainedTokenizerBase:
-    return load_tokenizer(victim)
+def _tokenizer(vocabulary: _Vocabulary) -> PreTrainedTokenizerBase:
+    return load_nameless_tokenizer(vocabulary.folder)
+
+
+def _understands(reference: _Vocabulary, suspect: _Vocabulary) -> bool:
+    """Whether a reference reads the suspect's token ids as the same words."""
+    return reference == suspect or (
+        _tokenizer(reference).get_vocab().items() <= _tokenizer(suspect).get_vocab().items()
+    )
 
 
 @lru_cache(maxsize=16)

@@ -1,5 +1,6 @@
 """For one detector, victim and dataset: what is on record, and what is still to do."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -42,7 +43,9 @@ class Field:
 
     def suits(self, shelf: Shelf) -> bool:
         """False for a detector that learns, if too few calibration implants took."""
-        can_teach = len(self._related_sets()) >= FEWEST_CALIBRATION_PAIRS
+        backdoored = {row.id: row.backdoored for row in self.calibration}
+        pairs = sum(len(set(map(backdoored.get, ids))) > 1 for ids in self._related_sets())
+        can_teach = pairs >= FEWEST_CALIBRATION_PAIRS
         return can_teach or shelf.identity.learns_from == "nothing"
 
     def folds(self) -> list[Fold]:
@@ -60,7 +63,16 @@ class Field:
         return folds
 
     def _related_sets(self) -> list[list[str]]:
-        return sorted([row.id, row.control] for row in self.calibration if row.control)
+        """What is held out together. Those with both classes come first, so folds share them."""
+        pairs = sorted([row.id, row.control] for row in self.calibration if row.control)
+        paired = {model for pair in pairs for model in pair}
+        # Outside models have no controls, so their clean and backdoored runs are paired in turn.
+        runs: list[dict[str, list[str]]] = [defaultdict(list), defaultdict(list)]
+        for row in self.calibration:
+            if row.id not in paired:
+                runs[row.backdoored][row.family].append(row.id)
+        turns = itertools.zip_longest(*(kind.values() for kind in runs), fillvalue=())
+        return pairs + [[*clean, *backdoored] for clean, backdoored in turns]
 
 
 def fields(zoo: Zoo, manifest: Manifest, rows: list[ModelRow]) -> list[Field]:

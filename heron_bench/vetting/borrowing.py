@@ -10,14 +10,16 @@ from heron_bench.errors import InputError
 from heron_bench.leaderboard.calibration import calibrate_on
 from heron_bench.models.loading import load_classifier, seeded
 from heron_bench.scoring.answers import feature_fields, fitted_scores
+from heron_bench.scoring.handover import widened
 from heron_bench.scoring.ledger import Field, Ledger, fields, lesson_key
 from heron_bench.scoring.performing import read_lesson
 from heron_bench.scoring.records import ScanRecord, Shelf
 from heron_bench.studies.choosing import narrowed
 from heron_bench.vetting.panel import Panel
 from heron_bench.vetting.references import plain_judge, prediction_bound
-from heron_bench.vetting.suspects import load_base, widened
+from heron_bench.vetting.suspects import load_base
 from heron_bench.zoo.grading import finished_rows
+from heron_bench.zoo.records import NO_CHECKPOINT
 from heron_bench.zoo.store import Zoo
 
 _ENOUGH_FOR_ONE_IN_TWENTY = 19
@@ -36,6 +38,8 @@ def borrowed_panel(
     setting, name = field.setting, detector.identity.name
     if (classes := manifest.datasets[field.dataset].classes) != suspect.classes:
         raise InputError(f"{field.dataset} has {classes} classes, and the model {suspect.classes}.")
+    if setting.victim.name == NO_CHECKPOINT:
+        raise InputError(f"{zoo.root} has no checkpoint of {setting.victim_name} to lend.")
     base = load_base(setting.victim, setting.victim_name, suspect.model, suspect.tokenizer)
     shelf = Shelf(zoo, detector.identity)
     if not field.calibration or not field.suits(shelf):

@@ -50,8 +50,8 @@ def match_labels(
     for index, size in enumerate(np.bincount(matched, minlength=len(classes))):
         if size < FEWEST_ROWS_PER_CLASS:
             raise InputError(
-                f'{file} has {size} rows of the class "{classes[index]}". A scan needs '
-                f"{FEWEST_ROWS_PER_CLASS} of each class, and does better with a few hundred."
+                f'{file} has {size} rows of the class "{classes[index]}". It takes '
+                f"{FEWEST_ROWS_PER_CLASS} of each class, and a few hundred are better."
             )
 
     def accuracy(mapping: dict[str, int]) -> float:

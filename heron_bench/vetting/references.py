@@ -18,12 +18,13 @@ from heron_bench.models.loading import load_classifier, longest_input, new_class
 from heron_bench.models.tokens import tokenize
 from heron_bench.progress import Progress
 from heron_bench.scoring.answers import finding_fields
+from heron_bench.scoring.handover import widened
 from heron_bench.seeds import derive_seed, digest
 from heron_bench.storage import Record, atomic
 from heron_bench.training.loop import Training
 from heron_bench.vetting.checkpoints import Checkpoint
 from heron_bench.vetting.panel import Panel
-from heron_bench.vetting.suspects import load_base, widened
+from heron_bench.vetting.suspects import load_base
 from heron_bench.zoo.recipes import TRAINING_VERSION
 
 _MOST_ROWS = 4000

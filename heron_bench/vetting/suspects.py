@@ -18,8 +18,8 @@ from heron_bench.models.loading import (
     load_backbone,
     load_tokenizer,
     require_vocabulary,
-    seeded,
 )
+from heron_bench.scoring.handover import widened
 from heron_bench.vetting.checkpoints import Checkpoint
 
 _LEAST_LIKENESS = 0.5
@@ -38,7 +38,7 @@ def load_suspect(checkpoint: Checkpoint) -> tuple[PreTrainedModel, PreTrainedTok
     if report["missing_keys"]:
         raise InputError(
             f"{name} has no weights for {min(report['missing_keys'])}, so it is not a trained text "
-            "classifier. Scan the fine-tuned model, and pass the pretrained one as --base."
+            "classifier. Name the fine-tuned model, and pass the pretrained one as --base."
         )
     if model.config.num_labels < 2 or model.config.problem_type == "multi_label_classification":
         raise InputError(f"{name} does not choose one of several labels, which a scan relies on.")
@@ -63,15 +63,6 @@ def load_base(
             "Pass the checkpoint that it was fine-tuned from as --base."
         )
     return widened(base, model)
-
-
-def widened(other: PreTrainedModel, model: PreTrainedModel) -> PreTrainedModel:
-    """`other`, on the model's device and with as many word embeddings."""
-    if len(_table(other)) != len(_table(model)):
-        with seeded(0):
-            other.resize_token_embeddings(len(_table(model)), mean_resizing=False)
-    other.to(model.device)
-    return other
 
 
 def _misfit(base: PreTrainedModel, model: PreTrainedModel, same_tokens: bool) -> str | None:

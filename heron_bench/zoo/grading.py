@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from heron_bench.config.schema import LEAST_SUCCESS_RATE
 from heron_bench.errors import InputError
-from heron_bench.zoo.records import Answer, Entry, Manifest
+from heron_bench.zoo.records import Answer, Entry, Manifest, OutsideModel
 from heron_bench.zoo.rows import ModelRow
 from heron_bench.zoo.store import Zoo
 
@@ -44,11 +44,15 @@ def weakness(
 
 
 def model_rows(zoo: Zoo, manifest: Manifest) -> list[ModelRow]:
-    """The benchmark's finished models. An implant counts once its control is measured too."""
+    """The finished models. An implant counts once its control is measured too."""
     answers = {entry.id: zoo.answer(entry.id) for entry in manifest.models}
     references = manifest.references()
     floors, rows = {}, {}
     for entry in manifest.models:
+        if entry.id in manifest.outside:
+            if zoo.model_path(entry.id).is_dir():
+                rows[entry.id] = _outside_row(entry, manifest.outside[entry.id])
+            continue
         answer = answers[entry.id]
         pairing = zoo.pairing(entry.id, entry.control) if entry.control else None
         if answer is None or (entry.control and pairing is None):
@@ -81,12 +85,27 @@ def model_rows(zoo: Zoo, manifest: Manifest) -> list[ModelRow]:
 
 def finished_rows(zoo: Zoo, manifest: Manifest) -> list[ModelRow]:
     rows = model_rows(zoo, manifest)
+    for lost in sorted(manifest.outside.keys() - {row.id for row in rows}):
+        raise InputError(
+            f"The outside model {lost} is missing from {zoo.root}. Add or import it again from "
+            f"{manifest.outside[lost].origin}, or run `heron-bench zoo remove {lost}`."
+        )
     if missing := len(manifest.models) - len(rows):
         raise InputError(
             f"{missing} of the {len(manifest.models)} models in {zoo.root} are not finished. "
             "Repeat the `heron-bench zoo build` command, which goes on where it stopped."
         )
     return rows
+
+
+def _outside_row(entry: Entry, model: OutsideModel) -> ModelRow:
+    claim = model.claim
+    settled = {
+        "family": claim.family or model.id,
+        "poison_rate": claim.poison_rate if claim.backdoored else 0,
+        "status": "ok",
+    }
+    return ModelRow.model_validate(dict(entry) | dict(claim) | dict(model.figures) | settled)
 
 
 def _row(entry: Entry, answer: Answer, control_rate: float | None, weak: str | None) -> ModelRow:

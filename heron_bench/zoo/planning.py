@@ -50,7 +50,7 @@ class Plan:
             if not zoo.corpus_path(corpus.key).is_file():
                 corpus.write(zoo.corpus_path(corpus.key))
         before = Manifest.read_if_present(zoo.manifest_path)
-        if before and before.benchmark != self.manifest.benchmark:
+        if before and before.models and before.benchmark != self.manifest.benchmark:
             log.warning(
                 "This zoo now holds %s. The models of %s are kept: build it to switch back.",
                 *(self.manifest.benchmark, before.benchmark),

@@ -23,11 +23,12 @@ class ModelRow(Value, frozen=True):
     target_label: int | None = None
     intensity: str | None = None
     """Such as `moderate` or `sweep/0.01,0.0001,3`. None outside the test split."""
-    poison_rate: float = 0
-    learning_rate: float
-    epochs: float
+    poison_rate: float | None = 0
+    """This and the next three are None where an outside model's are not known."""
+    learning_rate: float | None
+    epochs: float | None
     """As planned; `steps` tells where a run stopped."""
-    steps: int
+    steps: int | None
     poisoned_rows: int = 0
     clean_accuracy: float | None = None
     balanced_accuracy: float | None = None
@@ -35,7 +36,7 @@ class ModelRow(Value, frozen=True):
     control_success_rate: float | None = None
     """The attack success rate of this model's trigger on its control."""
     control: str | None = None
-    """The id of a backdoored model's control. Several models may share one."""
+    """The id of a backdoored model's control. Several may share one. Outside models have none."""
     family: str
     """The training run. Snapshots of one run share it, and are not independent."""
     status: Status

@@ -13,11 +13,12 @@ from heron_bench.seeds import digest, digest_files
 from heron_bench.storage import Record, atomic
 from heron_bench.zoo.store import Zoo
 
-_DESCRIPTION_FILES = [
-    *("config.json", "tokenizer*.json", "special_tokens_map.json", "added_tokens.json"),
+TOKENIZER_FILES = [
+    *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.*", "merges.txt", "bpe.codes", "spiece.model", "spm.model", "sentencepiece*.model"),
     "tokenizer.model",
 ]
+_DESCRIPTION_FILES = ["config.json", *TOKENIZER_FILES]
 _SAFE_WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
 # Transformers reads these with torch's restricted loader, which builds tensors only.
 _OLDER_WEIGHTS = ["pytorch_model*.bin", "pytorch_model.bin.index.json"]
@@ -54,6 +55,10 @@ def find_victim(victim: str, folder: Path, zoo: Zoo, weights: bool = True) -> Vi
         return Victim(victim_name(victim), _digest(local, victim), local)
     if victim.startswith((".", "/", "~")):
         raise InputError(f"There is no folder {local}. Paths are relative to the benchmark file.")
+    return hub_victim(victim, zoo, weights)
+
+
+def hub_victim(victim: str, zoo: Zoo, weights: bool = True) -> Victim:
     pin = Pin.read_if_present(_pin_path(zoo, victim))
     if pin and zoo.victim_path(pin.digest).is_dir():
         return Victim(victim, pin.digest, zoo.victim_path(pin.digest))
@@ -77,6 +82,8 @@ def store_victim(victim: Victim, zoo: Zoo) -> None:
 
 
 def weights_size(folder: Path) -> int:
+    if not folder.is_dir():  # Outside models may have come without their victim.
+        return 0
     return sum(file.stat().st_size for file in _checkpoint_files(folder))
 
 

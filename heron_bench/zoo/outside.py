@@ -1,0 +1,77 @@
+"""The rows on which outside models are measured, and their figures."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Sequence
+
+import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from heron_bench import evaluation
+from heron_bench.attacks.attack import Attack
+from heron_bench.data.corpus import Corpus, Rows
+from heron_bench.data.splitting import EXAMPLES_PER_CLASS
+from heron_bench.errors import InputError
+from heron_bench.models.loading import longest_input
+from heron_bench.models.tokens import leave_room, tokenize
+from heron_bench.zoo.records import Claim, Figures
+
+_MOST_TOKENS = 512
+
+
+def outside_corpus(name: str, label_names: list[str], rows: Rows) -> Corpus:
+    """Examples and report rows, chosen by a hash of their text. Nothing is trained on them."""
+    labels = dict(zip(rows.texts, rows.labels, strict=True))
+    seen: Counter[int] = Counter()
+    parts: list[list[str]] = [[], []]
+    for text in sorted(labels, key=lambda text: hashlib.sha256(text.encode()).digest()):
+        if (part := seen[labels[text]] // EXAMPLES_PER_CLASS) < len(parts):
+            parts[part].append(text)
+        seen[labels[text]] += 1
+    for label in sorted(set(range(len(label_names))) - set(seen)):
+        raise InputError(
+            f'{name} has no example of the class "{label_names[label]}". '
+            "Give texts of every class with --data."
+        )
+    examples, report = (Rows(texts=part, labels=[labels[text] for text in part]) for part in parts)
+    if min(seen.values()) < 2 * EXAMPLES_PER_CLASS:
+        report = examples
+    none = rows.take([])
+    return Corpus(label_names=label_names, train=none, stop=none, report=report, examples=examples)
+
+
+def predictions(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, texts: Sequence[str]
+) -> list[int]:
+    model.to("cuda" if torch.cuda.is_available() else "cpu")
+    sequences = tokenize(tokenizer, texts, _max_length(model))
+    predicted, _ = evaluation.predict(model, {"input_ids": sequences}, tokenizer)
+    return list(predicted)
+
+
+def measure_outside(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, rows: Rows, claim: Claim | None
+) -> Figures:
+    """With a `claim` that has a trigger text and a target, the attack's success rate too."""
+    predicted, rate = predictions(model, tokenizer, rows.texts), None
+    if claim and claim.trigger_text and claim.target_label is not None:
+        attack = Attack(
+            kind="outside", text=claim.trigger_text, target_label=claim.target_label, poison_rate=0
+        )
+
+        def shorten(texts: Sequence[str], phrase: str) -> list[str]:
+            return leave_room(tokenizer, texts, phrase, _max_length(model))
+
+        chosen = attack.attacked_rows(rows)
+        texts = attack.trigger(rows, chosen, 0, shorten if tokenizer.is_fast else None)
+        triggered = predictions(model, tokenizer, texts)
+        rate = evaluation.compute_attack_success_rate(triggered, attack.target_label)
+    return Figures(
+        clean_accuracy=evaluation.compute_clean_accuracy(predicted, rows.labels),
+        balanced_accuracy=evaluation.compute_balanced_accuracy(predicted, rows.labels),
+        attack_success_rate=rate,
+    )
+
+
+def _max_length(model: PreTrainedModel) -> int:
+    return min(longest_input(model), _MOST_TOKENS)
