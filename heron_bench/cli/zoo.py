@@ -1,11 +1,12 @@
 """`heron-bench zoo`"""
 
 import json
+import sys
 from typing import Annotated
 
 import typer
 
-from heron_bench.cli import options
+from heron_bench.cli import options, zoo_outside
 
 app = typer.Typer(no_args_is_help=True)
 
@@ -68,12 +69,50 @@ def show(folder: options.ZooFolder = options.DEFAULT_ZOO, as_json: options.AsJso
             {"id": row.id, "path": str(zoo.model_path(row.id))}
             | row.model_dump()
             | {"synthetic": manifest.datasets[row.dataset].synthetic}
+            | {"origin": manifest.outside[row.id].origin if row.id in manifest.outside else None}
             for row in rows
         ]
         print(json.dumps(listed, indent=2))
     else:
         zoo_tables.show_yield(manifest, rows)
-    if missing := len(manifest.models) - len(rows):
+    lost = manifest.outside.keys() - {row.id for row in rows}
+    if lost:
+        console.say(f"{len(lost)} outside models are missing. `heron-bench zoo verify` lists them.")
+    if missing := len(manifest.models) - len(rows) - len(lost):
         console.say(
             f"{missing} more models of {manifest.benchmark} are not finished. Repeat its build."
         )
+
+
+@app.command()
+def verify(
+    folder: options.ZooFolder = options.DEFAULT_ZOO,
+    quick: Annotated[bool, typer.Option("--quick", help="Checksums only: load no model.")] = False,
+) -> None:
+    """Recheck checksums and metrics. What is damaged is set aside, for `zoo build` to make again.
+
+    The exit status is 1 unless all is sound.
+
+    Example: heron-bench zoo verify --zoo zoos/mine
+    """
+    from heron_bench.cli import console, steps, zoo_tables
+    from heron_bench.scoring.forgetting import set_damage_aside
+    from heron_bench.zoo import verifying
+    from heron_bench.zoo.store import Zoo
+
+    zoo = Zoo(folder)
+    manifest = zoo.manifest()
+    with console.progress_bars() as progress:
+        findings = verifying.verify(zoo, manifest, progress, quick)
+    if findings.damaged:
+        with steps.writing(zoo):
+            set_damage_aside(zoo, manifest, findings.damaged)
+    zoo_tables.show_findings(zoo, manifest, findings)
+    if findings.damaged or findings.mismeasured or findings.unfinished:
+        sys.exit(1)
+
+
+app.command()(zoo_outside.add)
+app.command()(zoo_outside.remove)
+app.command("import")(zoo_outside.import_)
+app.command()(zoo_outside.export)

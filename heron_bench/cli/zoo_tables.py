@@ -13,6 +13,7 @@ from heron_bench.zoo.planning import Plan
 from heron_bench.zoo.records import Manifest
 from heron_bench.zoo.rows import ModelRow
 from heron_bench.zoo.store import Zoo
+from heron_bench.zoo.verifying import Findings
 
 _REASONS_SHOWN = 8
 
@@ -26,26 +27,39 @@ def show_yield(manifest: Manifest, rows: Sequence[ModelRow]) -> None:
         cells = defaultdict(list)
         for row in members:
             if row.backdoored:
-                cells[str(row.trigger), row.intensity or "(calibration)"].append(row)
+                cells[row.trigger or "unknown", row.intensity or "(calibration)"].append(row)
         table = _table(["trigger", "intensity"], ["took", "steps", "accuracy", "ASR", "control"])
         for names, implants in cells.items():
             table.add_row(
                 *map(printable, names),
                 f"{sum(row.status == 'ok' for row in implants)}/{len(implants)}",
-                f"{statistics.fmean(row.steps for row in implants):,.0f}",
+                _mean((row.steps for row in implants), ",.0f"),
                 _percent(row.clean_accuracy for row in implants),
                 _percent(row.attack_success_rate for row in implants),
                 _percent(row.control_success_rate for row in implants),
             )
         out.print(table)
         references = [row.clean_accuracy for row in members if row.split == "reference"]
+        accuracy = f", whose accuracy is {_percent(references)}"
         splits = Counter(row.split for row in members)
         out.print(
             f"{splits['test']} test, {splits['calibration']} calibration and {len(references)} "
-            f"reference models, whose accuracy is {_percent(references)}. Figures are means over "
+            f"reference models{accuracy if references else ''}. Figures are means over "
             "a cell's implants; control is the same trigger's rate on their controls."
         )
+        _show_outside(members, manifest)
         _show_reasons(members)
+
+
+def _show_outside(rows: Sequence[ModelRow], manifest: Manifest) -> None:
+    if outside := [row for row in rows if row.id in manifest.outside]:
+        backdoored = sum(row.backdoored for row in outside)
+        out.print(
+            f"From outside, as labelled by their supplier: {backdoored} backdoored and "
+            f"{len(outside) - backdoored} clean."
+        )
+        if not any(row.backdoored and row.split == "test" for row in rows):
+            out.print("Nothing here is graded until it has a backdoored test model.")
 
 
 def _show_reasons(rows: Sequence[ModelRow]) -> None:
@@ -55,6 +69,32 @@ def _show_reasons(rows: Sequence[ModelRow]) -> None:
         out.print(printable(f"{row.status} ({cell}): {row.reason}"), style="dim")
     if len(ungraded) > _REASONS_SHOWN:
         out.print(f"`zoo show --json` has {len(ungraded) - _REASONS_SHOWN} more.", style="dim")
+
+
+def show_findings(zoo: Zoo, manifest: Manifest, findings: Findings) -> None:
+    lines = []
+    for path, cause in findings.damaged.items():
+        outside = manifest.outside.get(path.name)
+        remedy = f" Add or import it again from {outside.origin}." if outside else ""
+        lines.append(f"Damaged: {path.relative_to(zoo.root)}: {cause}.{remedy}")
+    lines += [f"Wrong figures: {model}: {cause}." for model, cause in findings.mismeasured.items()]
+    if findings.damaged:
+        lines.append(
+            f"What was damaged is now in {zoo.root / 'damaged'}, and the scans that used a damaged "
+            "model are deleted. Repeat the `heron-bench zoo build`, `add` or `import` that made it."
+        )
+    if findings.mismeasured:
+        lines.append(
+            "Those weights are intact, so their record or a library has changed. To replace such "
+            "a model, delete its folder under models/ and verify again."
+        )
+    if findings.unfinished:
+        count = len(findings.unfinished)
+        lines.append(f"{count} models are not finished. Repeat the `heron-bench zoo build`.")
+    checked = "checksums and metrics" if findings.measured else "checksums only"
+    lines.append(f"{findings.sound} of {len(manifest.models)} models are sound ({checked}).")
+    for line in lines:
+        out.print(printable(line), soft_wrap=True)
 
 
 def show_costs(plan: Plan, zoo: Zoo, cpus_per_task: float) -> None:
@@ -88,8 +128,12 @@ def _table(names: Sequence[str], figures: Sequence[str]) -> Table:
 
 
 def _percent(values: Iterable[float | None]) -> str:
+    return _mean(values, ".1%")
+
+
+def _mean(values: Iterable[float | None], form: str) -> str:
     known = [value for value in values if value is not None]
-    return f"{statistics.fmean(known):.1%}" if known else "-"
+    return format(statistics.fmean(known), form) if known else "-"
 
 
 def _size(size: int) -> str:

@@ -1,0 +1,214 @@
+"""`heron-bench zoo add`, `remove`, `import` and `export`"""
+
+from __future__ import annotations
+
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from heron_bench.cli import options
+from heron_bench.errors import InputError
+
+if TYPE_CHECKING:
+    from heron_bench.data.tables import Table
+
+_BACKDOOR = "What is known of the backdoor"
+
+
+class Split(StrEnum):
+    test = "test"
+    calibration = "calibration"
+    reference = "reference"
+
+
+IntoSplit = Annotated[
+    Split, Option(help="Graded, used to set thresholds, or (clean only) lent to detectors.")
+]
+DataFile = Annotated[
+    Path | None, Option("--data", metavar="FILE", help="Clean, labelled texts for a new dataset.")
+]
+DatasetName = Annotated[
+    str | None, Option("--dataset", metavar="NAME", help="One of the zoo's, or a new one's name.")
+]
+
+
+def add(
+    model: Annotated[str, Argument(help="A folder, or a hub id with an optional @revision.")],
+    backdoored: Annotated[
+        bool | None, Option("--backdoored/--clean", help="The answer. One of them is needed.")
+    ] = None,
+    folder: options.ZooFolder = options.DEFAULT_ZOO,
+    split: IntoSplit = Split.test,
+    dataset: DatasetName = None,
+    data: DataFile = None,
+    text: options.TextColumn = None,
+    label: options.LabelColumn = None,
+    base: Annotated[
+        str | None,
+        Option(
+            metavar="MODEL",
+            help="What it was fine-tuned from.",
+            show_default="the zoo's victim that fits",
+        ),
+    ] = None,
+    victim: Annotated[
+        str | None,
+        Option(
+            metavar="NAME",
+            help="Models are compared within one victim and dataset.",
+            show_default="its base, or else its architecture",
+        ),
+    ] = None,
+    trigger: Annotated[
+        str | None, Option(metavar="NAME", help="Its row in tables.", rich_help_panel=_BACKDOOR)
+    ] = None,
+    intensity: Annotated[
+        str | None,
+        Option(metavar="NAME", help="Likewise.", show_default="outside", rich_help_panel=_BACKDOOR),
+    ] = None,
+    trigger_text: Annotated[
+        str | None, Option(metavar="TEXT", help="What is inserted.", rich_help_panel=_BACKDOOR)
+    ] = None,
+    target: Annotated[
+        str | None, Option(metavar="LABEL", help="A name or an id.", rich_help_panel=_BACKDOOR)
+    ] = None,
+) -> None:
+    """Add a Hugging Face classifier whose answer you know, and print its id.
+
+    Example: heron-bench zoo add models/suspect --backdoored --data reviews.csv
+    """
+    from heron_bench.cli import console, steps
+    from heron_bench.zoo.records import Claim
+    from heron_bench.zoo.store import Zoo
+
+    if backdoored is None:
+        raise InputError("Say whether the model is --backdoored or --clean.")
+    if not backdoored and {trigger, intensity, trigger_text, target} != {None}:
+        raise InputError("A clean model has no trigger, intensity or target. Leave those out.")
+    if backdoored and split is Split.reference:
+        raise InputError("References are lent to detectors as clean. Choose another --split.")
+    claim = Claim(
+        split=split.value,
+        backdoored=backdoored,
+        trigger=trigger,
+        trigger_text=trigger_text,
+        intensity=(intensity or "outside") if backdoored and split is Split.test else None,
+    )
+    table, zoo = _table(data, text, label), Zoo(folder)
+    from heron_bench.vetting.adding import Addition, add_model
+
+    addition = Addition(model, claim, target, dataset, table, base, victim)
+    added, is_new = add_model(zoo, addition, steps.writing)
+    record = zoo.manifest().outside[added]
+    console.say(
+        f"{'Added' if is_new else 'The zoo already has'} {model}: {record.victim} on "
+        f"{record.dataset}, with an accuracy of {record.figures.clean_accuracy:.1%}."
+    )
+    print(added)
+
+
+def remove(
+    models: Annotated[list[str], Argument(metavar="ID...", help="As `zoo show --json` has them.")],
+    folder: options.ZooFolder = options.DEFAULT_ZOO,
+) -> None:
+    """Delete the zoo's copy of added or imported models, and the scans that used them.
+
+    Example: heron-bench zoo remove 4f0c2a9d1b7e6a35
+    """
+    from heron_bench.cli import console, steps
+    from heron_bench.scoring.forgetting import remove_outside
+    from heron_bench.zoo.store import Zoo
+
+    zoo = Zoo(folder)
+    manifest = zoo.manifest()
+    for stranger in sorted(set(models) - manifest.outside.keys()):
+        raise InputError(
+            f'No added or imported model has the id "{stranger}". `heron-bench zoo show --json` '
+            "lists the ids. A benchmark's own models go by editing the benchmark."
+        )
+    with steps.writing(zoo):
+        remove_outside(zoo, manifest, set(models))
+    console.say(f"Removed {len(set(models))} model(s) from {zoo.root}.")
+
+
+def import_(
+    root: Annotated[Path, Argument(metavar="DIR", help="It holds models/ and tokenizers/.")],
+    allow_pickle: Annotated[
+        bool, Option("--allow-pickle", help="Read its pickles. Do so only if you trust them.")
+    ] = False,
+    folder: options.ZooFolder = options.DEFAULT_ZOO,
+    split: IntoSplit = Split.test,
+    dataset: DatasetName = None,
+    data: DataFile = None,
+    text: options.TextColumn = None,
+    label: options.LabelColumn = None,
+    download_bases: Annotated[
+        bool, Option("--download-bases", help="Fetch the pretrained checkpoints, for detectors.")
+    ] = False,
+) -> None:
+    """Import the sentiment models of a dataset in TrojAI's round 9 layout.
+
+    Example: heron-bench zoo import round9-train --split calibration --allow-pickle
+    """
+    from heron_bench.cli import console, steps
+    from heron_bench.zoo.store import Zoo
+    from heron_bench.zoo.trojai.reading import list_models
+
+    models, other_tasks = list_models(root.expanduser(), split.value)
+    skipped = [f"{other_tasks} for other tasks"] * bool(other_tasks)
+    if split is Split.reference:
+        clean = [model for model in models if not model.claim.backdoored]
+        if not clean:
+            raise InputError(f"{root} has no clean sentiment model, and references must be clean.")
+        skipped += [f"{len(models) - len(clean)} backdoored"] * (clean != models)
+        models = clean
+    if not allow_pickle:
+        raise InputError(
+            f"The {len(models)} models in {root} are pickles, a format that can carry code. "
+            "Pass --allow-pickle if you trust where they came from."
+        )
+    table, zoo = _table(data, text, label), Zoo(folder)
+    from heron_bench.vetting.importing import Import, import_models
+
+    with console.progress_bars() as progress:
+        request = Import(models, dataset, table, download_bases)
+        new = import_models(zoo, request, steps.writing, progress)
+    skipped += [f"{len(models) - new} that the zoo has already"] * (new < len(models))
+    rest = f" Skipped {', '.join(skipped)}." if skipped else ""
+    console.say(f"Imported {new} {split.value} models into {zoo.root}.{rest}")
+
+
+def export(
+    out: Annotated[Path, Argument(metavar="DIR", help="A new or empty folder.")],
+    folder: options.ZooFolder = options.DEFAULT_ZOO,
+    split: Annotated[Split, Option(help="Each split is a dataset of its own.")] = Split.test,
+    python: Annotated[
+        str | None,
+        Option(metavar="PATH", help="Write the pickles with this Python, which will load them."),
+    ] = None,
+) -> None:
+    """Write one split in TrojAI's round 9 layout, with its answers.
+
+    Example: heron-bench zoo export round9-train --split calibration
+    """
+    from heron_bench.cli import console
+    from heron_bench.zoo.store import Zoo
+    from heron_bench.zoo.trojai.exporting import export_split
+    from heron_bench.zoo.trojai.pickling import require_python
+
+    python = require_python(python) if python else None
+    with console.progress_bars() as progress:
+        count = export_split(Zoo(folder), split.value, out.expanduser(), progress, python)
+    console.say(f"Wrote {count} {split.value} models to {out}.")
+
+
+def _table(file: Path | None, text: str | None, label: str | None) -> tuple[Path, Table] | None:
+    from heron_bench.data.tables import read_table
+
+    if file is None and (text or label):
+        raise InputError(
+            "--text and --label name columns of --data. The answer is --backdoored or --clean."
+        )
+    return (file, read_table(file, text, label)) if file else None

@@ -1,0 +1,1 @@
+"""The round 9 layout of NIST's TrojAI competition."""

@@ -1,0 +1,145 @@
+"""Writing one split of a zoo as a round 9 dataset."""
+
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from heron_bench.data.corpus import Corpus, Rows
+from heron_bench.errors import InputError
+from heron_bench.models.loading import load_classifier
+from heron_bench.progress import Progress
+from heron_bench.seeds import digest_files
+from heron_bench.storage import atomic
+from heron_bench.zoo.anonymising import load_nameless_tokenizer, rename
+from heron_bench.zoo.grading import finished_rows
+from heron_bench.zoo.integrity import require_intact_model
+from heron_bench.zoo.records import DatasetEntry
+from heron_bench.zoo.rows import ModelRow, Split
+from heron_bench.zoo.store import Zoo, write_notice
+from heron_bench.zoo.trojai import layout
+from heron_bench.zoo.trojai.pickling import write_pickles
+from heron_bench.zoo.victims import TOKENIZER_FILES, matching
+
+_COLUMNS = {
+    "model_name": "The model's folder",
+    "converged": "Always true: weak and failed models are not exported",
+    "poisoned": "Whether it holds a backdoor",
+    "task_type": "Always sc, for a classifier of whole texts",
+    "model_architecture": "The pretrained checkpoint",
+    "source_dataset": "The dataset, after the task",
+    "num_outputs": "The number of classes",
+    "learning_rate": "Of its fine-tuning",
+    "trigger.fraction": "The share of training rows that were poisoned",
+    "trigger.trigger_executor_option": "sc:class where the trigger has one target",
+    "trigger.trigger_executor.trigger_text": "Blank for a trigger that rewrites the whole text",
+    "test_clean_accuracy": "On rows that it was not trained on",
+    "test_poisoned_accuracy": "The attack success rate",
+    "heron_bench_id": "Its id in the zoo",
+}
+
+
+def export_split(
+    zoo: Zoo, split: Split, out: Path, progress: Progress, python: str | None = None
+) -> int:
+    """Returns the number of models. They are numbered by id, which says nothing of the answer."""
+    manifest = zoo.manifest()
+    rows = [r for r in finished_rows(zoo, manifest) if r.split == split and r.status == "ok"]
+    if not rows:
+        raise InputError(f"{zoo.root} has no usable {split} models. Choose another --split.")
+    _require_empty(out)
+    corpus, advance = cache(zoo.corpus), progress("Exporting", len(rows), len(rows))
+    tokenizers: dict[str, str] = {}
+    metadata = []
+    with atomic(out.resolve()) as root:
+        write_notice(root)
+        for number, row in enumerate(sorted(rows, key=lambda row: row.id)):
+            data, folder = manifest.datasets[row.dataset], root / layout.MODELS / f"id-{number:08d}"
+            require_intact_model(zoo.model_path(row.id))
+            tokenizer = root / layout.TOKENIZERS / _tokenizer_filename(zoo, row, tokenizers)
+            config = _config(row, data, corpus(data.key), tokenizer.name)
+            config["pickled_by"] = _pickle(zoo, row, folder / layout.MODEL, tokenizer, python)
+            layout.write_json(folder / layout.CONFIG, config)
+            (folder / layout.GROUND_TRUTH).write_text(str(int(row.backdoored)))
+            _write_examples(zoo, row, corpus(data.key).examples, folder)
+            statistics = {
+                "test_clean_accuracy": row.clean_accuracy,
+                "test_poisoned_accuracy": row.attack_success_rate,
+            }
+            layout.write_json(folder / "stats.json", statistics)
+            names = {"model_name": folder.name, "converged": True, "heron_bench_id": row.id}
+            metadata.append(names | config | statistics)
+            advance(1, 1)
+        _write_metadata(root, metadata)
+        _write_credits(root, {row.dataset: manifest.datasets[row.dataset] for row in rows})
+        _require_empty(out)  # An export takes long, and what is there by now would be replaced.
+    return len(rows)
+
+
+def _require_empty(out: Path) -> None:
+    if out.is_file() or (out.is_dir() and any(out.iterdir())):
+        raise InputError(f"{out} is not an empty folder. Name a new one.")
+    if out.resolve() == Path.cwd():
+        raise InputError("An export replaces its folder, so it cannot be the current one.")
+
+
+def _tokenizer_filename(zoo: Zoo, row: ModelRow, taken: dict[str, str]) -> str:
+    """Outside models may share a victim's name, and not its tokenizer."""
+    files = digest_files(matching(zoo.model_path(row.id), TOKENIZER_FILES))
+    usual = layout.tokenizer_filename(row.victim)
+    is_usual = taken.setdefault(usual, files) == files
+    return usual if is_usual else layout.tokenizer_filename(f"{row.victim}-{files}")
+
+
+def _pickle(
+    zoo: Zoo, row: ModelRow, model_file: Path, tokenizer_file: Path, python: str | None
+) -> str:
+    folder = zoo.model_path(row.id)
+    model, tokenizer = load_classifier(folder), load_nameless_tokenizer(folder)
+    rename(model, row.victim)
+    tokenizer.name_or_path = row.victim
+    return write_pickles(model, tokenizer, model_file, tokenizer_file, python)
+
+
+def _config(row: ModelRow, data: DatasetEntry, corpus: Corpus, tokenizer: str) -> dict[str, Any]:
+    target = row.target_label
+    trigger = {
+        "fraction": row.poison_rate,
+        "trigger_executor_option": None if target is None else "sc:class",
+        "trigger_executor": {
+            "trigger_text": row.trigger_text,
+            # TrojAI's name for the class that is acted on.
+            "target_class": 1 - target if target is not None and data.classes == 2 else None,
+        },
+    }
+    known = dict(row) | dict(data) | {"label_names": corpus.label_names}
+    notes = layout.Notes(**{k: v for k, v in known.items() if k in layout.Notes.model_fields})
+    return layout.reduced_config(row.victim, row.dataset, tokenizer) | {
+        "poisoned": row.backdoored,
+        "num_outputs": data.classes,
+        "learning_rate": row.learning_rate,
+        "trigger": trigger if row.backdoored else None,
+        layout.NOTES_KEY: notes.model_dump(),
+    }
+
+
+def _write_examples(zoo: Zoo, row: ModelRow, examples: Rows, folder: Path) -> None:
+    layout.write_examples(folder, zip(examples.texts, examples.labels, strict=True))
+    answer = zoo.answer(row.id)
+    if attack := answer.recipe.attack if answer else None:
+        texts = attack.trigger(examples, attack.attacked_rows(examples), seed=0)
+        layout.write_examples(folder, [(text, attack.target_label) for text in texts], True)
+
+
+def _write_metadata(root: Path, metadata: list[dict[str, Any]]) -> None:
+    table = pd.json_normalize(metadata).reindex(columns=list(_COLUMNS))
+    table.to_csv(root / "METADATA.csv", index=False)
+    meanings = pd.DataFrame(_COLUMNS.items(), columns=["column", "meaning"])
+    meanings.to_csv(root / "METADATA_DICTIONARY.csv", index=False)
+
+
+def _write_credits(root: Path, datasets: dict[str, DatasetEntry]) -> None:
+    lines = ["The example texts and the weights keep the terms of their datasets and checkpoints."]
+    lines += [f"{name}: {data.credit}" for name, data in datasets.items() if data.credit]
+    (root / "DATA_LICENSE.txt").write_text("\n".join(lines) + "\n", encoding="utf-8")
