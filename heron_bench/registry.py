@@ -48,6 +48,9 @@ DETECTORS = {
         "Learned queries (Xu et al. 2021); needs calibration",
         "heron_bench.detectors.mntd:MNTD",
     ),
+    "trojai": Entry(
+        "Any TrojAI command line: -o command=...", "heron_bench.detectors.trojai:Command"
+    ),
     "distance": Entry(
         "Yardstick: how far the weights moved from the victim",
         "heron_bench.detectors.yardsticks:Distance",
