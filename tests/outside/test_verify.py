@@ -1,0 +1,108 @@
+import json
+import shutil
+
+import pytest
+import toys
+
+from heron_bench.errors import InputError
+from heron_bench.zoo.grading import finished_rows
+
+DETECTORS = """
+def own(suspect):
+    return suspect.model.classifier.bias[0].item()
+
+def borrowing(suspect):
+    return len(suspect.references)
+
+class Fitting:
+    def features(self, suspect):
+        return [own(suspect)]
+
+    def fit(self, features, labels):
+        return lambda rows: rows[:, 0]
+
+class Learning:
+    def learn(self, suspects, labels):
+        return {"labels": labels}
+
+    def scan(self, suspect, learned):
+        return own(suspect)
+"""
+
+
+def first(zoo, split):
+    rows = finished_rows(zoo, zoo.manifest())
+    return next(row for row in rows if row.split == split and row.status == "ok")
+
+
+def flip_a_bit(file):
+    content = bytearray(file.read_bytes())
+    content[-3] ^= 1
+    file.write_bytes(content)
+
+
+def test_metrics_are_rechecked_within_a_tolerance(built, command):
+    rows = [row for row in finished_rows(built, built.manifest()) if row.control]
+    changes = [
+        (built.answer_path(rows[0].id), "clean_accuracy", 0.01),
+        (built.answer_path(rows[1].id), "attack_success_rate", 0.2),
+        (built.pairing_path(rows[2].id, rows[2].control), "control_success_rate", 0.2),
+    ]
+    for path, key, change in changes:
+        record = json.loads(path.read_text())
+        path.write_text(json.dumps(record | {key: abs(record[key] - change)}))
+    (built.model_path(rows[0].id) / ".DS_Store").touch()
+    assert "(checksums only)" in command("zoo", "verify", "--quick").out
+    report = command("zoo", "verify", status=1).out
+    assert [row.id in report for row in rows[:3]] == [False, True, True]
+    assert report.count("Wrong figures") == 2
+    assert not (built.root / "damaged").exists()
+
+
+def test_a_damaged_checkpoint_is_found_rebuilt_and_scanned_again(built, command, tmp_path):
+    (tmp_path / "mine.py").write_text(DETECTORS)
+    names = [f"{tmp_path}/mine.py:{name}" for name in ("own", "borrowing", "Fitting", "Learning")]
+    before, _ = toys.score(built, *names)
+    scanned = len(before.scans) // len(names)
+    pristine = shutil.copytree(built.root, tmp_path / "pristine")
+    folds = 5
+    # For each detector, the records that rest on a model of that split.
+    stale = {
+        "calibration": 1 + 1 + (1 + folds) + (2 * folds + scanned),
+        "reference": 0 + scanned + folds + (2 * folds + scanned),
+        "test": 1 + 1 + (1 + 1) + 1,
+    }
+    for split, count in stale.items():
+        shutil.copytree(pristine, built.root, dirs_exist_ok=True)
+        row, records = first(built, split), set(built.root.glob("scans/*/*"))
+        flip_a_bit(built.model_path(row.id) / "model.safetensors")
+        assert f"Damaged: models/{row.id}" in command("zoo", "verify", "--quick", status=1).out
+        gone = records - set(built.root.glob("scans/*/*"))
+        assert len(gone) == count, split
+        assert not list(built.root.glob(f"scans/*/{row.id}*"))
+    assert len(list(built.root.glob("damaged/*/model.safetensors"))) == len(stale)
+    assert "1 models are not finished" in command("zoo", "verify", "--quick", status=1).out
+    toys.build(tmp_path / "toy.yaml", built)
+    command("zoo", "verify", "--quick")
+    after, tasks = toys.score(built, *names)
+    assert tasks == stale["test"]
+    assert [scan.score for scan in after.scans] == [scan.score for scan in before.scans]
+
+
+@pytest.mark.parametrize("pattern", ["victims/*/model.safetensors", "datasets/*.json"])
+def test_a_damaged_victim_or_dataset_is_stored_again(built, command, tmp_path, pattern):
+    (file,) = built.root.glob(pattern)
+    whole = file.read_bytes()
+    file.write_bytes(whole[:-9])
+    assert f"Damaged: {pattern.partition('/')[0]}" in command("zoo", "verify", status=1).out
+    toys.build(tmp_path / "toy.yaml", built)
+    assert file.read_bytes() == whole
+
+
+@pytest.mark.parametrize("split", ["test", "reference"])
+def test_scoring_a_damaged_checkpoint_points_to_verify_and_blames_no_detector(built, split):
+    model = first(built, split).id
+    flip_a_bit(built.model_path(model) / "model.safetensors")
+    with pytest.raises(InputError, match=f"{model} is damaged.*heron-bench zoo verify"):
+        toys.score(built, "always")
+    assert not list(built.root.glob(f"scans/*/{model}*"))
