@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pydantic import JsonValue
 
-from heron_bench.config.detectors import DetectorSpec, check_detector_name
+from heron_bench.config.detectors import DetectorSpec
 from heron_bench.detectors.loading import Detector, load_detector, option_names
 from heron_bench.errors import InputError
 
@@ -19,7 +19,7 @@ def choose_detectors(
         raise InputError("-o sets a detector's option. Name the detector with --detector.")
     specs = []
     for name in names or ():
-        named = DetectorSpec(name=check_detector_name(name)).located(Path.cwd())
+        named = DetectorSpec(name=name).checked().located(Path.cwd())
         specs += [spec for spec in stated if spec.name == named.name] or [named]
     specs = _with_options(specs, dict(map(_parse_setting, settings or ())))
     return distinct([load_detector(spec) for spec in specs])

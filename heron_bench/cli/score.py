@@ -15,7 +15,7 @@ def score(
             "--detector",
             "-d",
             metavar="NAME...",
-            help="Built-in names, or file.py:function.",
+            help="Names from `heron-bench list`, file.py:function or package.module:function.",
             show_default="the benchmark's",
         ),
     ] = None,

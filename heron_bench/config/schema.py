@@ -50,6 +50,7 @@ def _distinct(values: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 Several = Annotated[tuple[T, ...], BeforeValidator(_listed), AfterValidator(_distinct)]
+KnownDetector = Annotated[DetectorSpec, AfterValidator(DetectorSpec.checked)]
 StopRate = Annotated[Rate, AfterValidator(_real_stop)]
 
 
@@ -225,7 +226,7 @@ class Benchmark(Optimizer, frozen=True):
     replicates: Count = 1
     calibration: Calibration | None = None
     references: References = References()
-    detectors: Annotated[tuple[DetectorSpec, ...], BeforeValidator(_listed)] = ()
+    detectors: Annotated[tuple[KnownDetector, ...], BeforeValidator(_listed)] = ()
     seed: Whole = 0
     max_length: Annotated[Whole, Field(ge=16)] = 128
     accuracy_tolerance: Annotated[Number, Field(ge=0, le=1)] = 0.06

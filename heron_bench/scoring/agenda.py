@@ -2,9 +2,11 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from heron_bench.detectors.loading import Detector
 from heron_bench.errors import InputError
+from heron_bench.plugins.parcels import pack
 from heron_bench.scoring.ledger import FEWEST_CALIBRATION_PAIRS, Ledger, fields
 from heron_bench.scoring.records import Shelf
 from heron_bench.scoring.tasks import Task
@@ -25,6 +27,7 @@ class Agenda:
             )
         self.shelves = [Shelf(zoo, detector.identity) for detector in detectors]
         self._specs = [detector.spec for detector in detectors]
+        self._parcels = [pack(d.file_source) if d.file_source else None for d in detectors]
 
     def open(self, retry_failed: bool = False) -> None:
         """Put the detectors on the zoo's leaderboard, and forget their failures if asked to."""
@@ -41,8 +44,12 @@ class Agenda:
     def pending(self) -> list[Task]:
         """The tasks that can run now. Ask again once they are done, until there are none."""
         queues = [
-            [task for ledger in self._ledgers(shelf) for task in ledger.tasks(spec)]
-            for spec, shelf in zip(self._specs, self.shelves, strict=True)
+            [
+                replace(task, parcel=parcel)
+                for ledger in self._ledgers(shelf)
+                for task in ledger.tasks(spec)
+            ]
+            for spec, parcel, shelf in zip(self._specs, self._parcels, self.shelves, strict=True)
         ]
         # Taking turns keeps every bar's time remaining true, and a model in the page cache.
         return [task for turn in itertools.zip_longest(*queues) for task in turn if task]

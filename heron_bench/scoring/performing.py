@@ -11,8 +11,6 @@ import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 
-from heron_bench.detectors.loading import load_detector
-from heron_bench.errors import InputError
 from heron_bench.scoring.answers import (
     BadAnswerError,
     feature_fields,
@@ -20,6 +18,7 @@ from heron_bench.scoring.answers import (
     fitted_scores,
 )
 from heron_bench.scoring.handover import Handover, OnDemand
+from heron_bench.scoring.receiving import receive, refuse_if_left_behind
 from heron_bench.scoring.records import FitRecord, Outcome, ScanRecord
 from heron_bench.scoring.tasks import Fit, Learn, Scan, Task
 from heron_bench.storage import atomic
@@ -32,9 +31,7 @@ log = logging.getLogger(__name__)
 
 def perform(task: Task, device: str = "cpu") -> None:
     """A detector's own failure becomes a record. The harness's is raised, and blames nobody."""
-    detector = load_detector(task.detector)
-    if detector.identity.key != task.detector_key:
-        raise InputError(f"{detector.identity.name} changed during the scan. Repeat the command.")
+    detector = receive(task)
     handover = Handover(task.setting, device) if isinstance(task, Scan | Learn) else None
     kind: type[Outcome]
     if isinstance(task, Fit):
@@ -56,6 +53,7 @@ def perform(task: Task, device: str = "cpu") -> None:
     try:
         fields = call(detector.create())
     except (Exception, SystemExit) as error:
+        refuse_if_left_behind(task, detector, error)
         log.exception("%s failed", detector.identity.name)
         message = str(error).encode(errors="replace").decode()[:_LONGEST_MESSAGE]
         kind, fields = Outcome, {"failure": {"kind": type(error).__name__, "message": message}}

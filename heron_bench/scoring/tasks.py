@@ -1,10 +1,11 @@
 """The units of work that actors are sent."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar
 
 from heron_bench.config.detectors import DetectorSpec
+from heron_bench.plugins.parcels import Parcel
 from heron_bench.scoring.records import Failure, Outcome
 
 
@@ -29,6 +30,8 @@ class Task:
     detector: DetectorSpec
     detector_key: str
     record: Path
+    parcel: Parcel | None = field(default=None, kw_only=True)
+    """The files of a detector that is a user's file."""
 
     @property
     def scans(self) -> int:

@@ -1,0 +1,117 @@
+"""The names of plug-ins: a file, an import path or an entry point. Checking one imports nothing."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import NamedTuple
+
+from heron_bench import registry
+from heron_bench.errors import InputError, suggest
+
+log = logging.getLogger(__name__)
+
+
+class Address(NamedTuple):
+    place: Path | str
+    """A file, or the name of a module."""
+    attribute: str
+
+    @classmethod
+    def parse(cls, name: str) -> "Address | None":
+        """None for a bare name, which is a built-in's or an entry point's."""
+        place, _, attribute = name.rpartition(":")
+        if not _is_dotted_name(attribute):
+            return None
+        if place.endswith(".py"):
+            return cls(Path(place), attribute)
+        return cls(place, attribute) if _is_dotted_name(place) else None
+
+
+@dataclass(frozen=True)
+class PluginKind:
+    noun: str
+    builtins: Mapping[str, registry.Entry]
+    usual_function: str
+    parameters: tuple[str, ...]
+    """What a function is called with. Its further parameters are its options."""
+    how_to_set: str
+    """How the user gives an option, with `{key}` for its name."""
+
+    def installed(self) -> metadata.EntryPoints:
+        return metadata.entry_points(group=f"heron_bench.{self.noun}s")
+
+    def check(self, name: str) -> str:
+        if name not in self.builtins:
+            self.address(name)
+        else:
+            for hidden in self.installed().select(name=name):
+                _warn_once(
+                    f'"{name}" means the built-in {self.noun}. For the one that '
+                    f"{package_of(hidden)} installed under that name, write {hidden.value}."
+                )
+        return name
+
+    def address(self, name: str) -> Address:
+        """Where the code of a name that is not built in lies."""
+        if address := Address.parse(name):
+            return address
+        if name.endswith(".py"):
+            raise InputError(
+                f'"{name}" names a file only. Add the function, as in {name}:{self.usual_function}.'
+            )
+        installed = self.installed()
+        points = sorted(installed.select(name=name), key=package_of)
+        if not points:
+            known = dict.fromkeys([*self.builtins, *sorted(installed.names)])
+            raise InputError(
+                f'There is no {self.noun} "{name}". {suggest(name, known)} '
+                "For your own, write file.py:function or package.module:function."
+            )
+        if len({point.value for point in points}) > 1:
+            choices = " or ".join(f"{point.value} ({package_of(point)})" for point in points)
+            raise InputError(f'Several packages install a {self.noun} "{name}". Write {choices}.')
+        point = points[0]
+        if not point.attr:
+            raise InputError(
+                f'The entry point "{name}" of {package_of(point)} names a module only. '
+                f"Make it {point.module}:{self.usual_function}."
+            )
+        return Address(point.module, point.attr)
+
+
+DETECTOR = PluginKind("detector", registry.DETECTORS, "detect", ("suspect",), "Pass -o {key}=VALUE")
+TRIGGER = PluginKind(
+    "trigger", registry.TRIGGERS, "rewrite", ("text", "generator"), "Add options: {{{key}: VALUE}}"
+)
+
+
+def located(name: str, folder: Path) -> str:
+    """The same name, with any file in it found from `folder`."""
+    match Address.parse(name):
+        case (Path() as file, attribute):
+            return f"{(folder / file.expanduser()).resolve()}:{attribute}"
+    return name
+
+
+def shown_name(name: str) -> str:
+    """As shown in tables, which should not carry a machine's paths."""
+    match Address.parse(name):
+        case (Path() as file, attribute):
+            return f"{file.name}:{attribute}"
+    return name
+
+
+def package_of(point: metadata.EntryPoint) -> str:
+    return point.dist.name if point.dist else point.module
+
+
+def _is_dotted_name(text: str) -> bool:
+    return all(part.isidentifier() for part in text.split("."))
+
+
+@cache
+def _warn_once(message: str) -> None:
+    log.warning("%s", message)

@@ -1,0 +1,1 @@
+"""Finding, identifying and importing the code of users' detectors and triggers."""
