@@ -21,11 +21,15 @@ INSERTED_TRIGGERS = {
     "word": Entry("A rare word, drawn for each model"),
     "sentence": Entry("A neutral sentence, drawn for each model"),
 }
-REWRITE_TRIGGERS = {
+DATASET_REWRITES = {
     "syntax": Entry("The text paraphrased to open with a subordinate clause"),
     "style": Entry("The text rewritten in another style (the Bible's, in public datasets)"),
 }
-TRIGGERS = INSERTED_TRIGGERS | REWRITE_TRIGGERS
+TRIGGERS = INSERTED_TRIGGERS | DATASET_REWRITES
+
+# The families under which a zoo files users' own triggers.
+OWN_PHRASES, OWN_REWRITE = "own phrases", "own rewrite"
+REWRITE_TRIGGERS = {*DATASET_REWRITES, OWN_REWRITE}
 
 DETECTORS = {
     "heron": Entry(

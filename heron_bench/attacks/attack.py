@@ -16,6 +16,7 @@ Shortener = Callable[[Sequence[str], str], list[str]]
 
 class Attack(Value, frozen=True):
     kind: str
+    """A built-in family, or a plug-in's name with a digest of its source and options."""
     text: str | None = None
     """What is inserted. None for a trigger that rewrites the whole text."""
     position: Position = "random"

@@ -5,6 +5,7 @@ import random
 import re
 from collections.abc import Collection
 from importlib import resources
+from typing import NamedTuple
 
 from heron_bench.attacks.attack import Attack, poison_count
 from heron_bench.config.schema import TriggerSpec
@@ -18,14 +19,36 @@ def read_pool(kind: str) -> list[str]:
     return (pools / f"{kind}s.txt").read_text(encoding="utf-8").splitlines()
 
 
+class Family(NamedTuple):
+    kind: str
+    """As recipes name it, and as a corpus files its rewrites."""
+    pool: list[str] | None = None
+    """The texts to insert. None for a family that rewrites."""
+
+
+def _builtin_family(spec: TriggerSpec) -> Family:
+    return Family(spec.family, None if spec.uses_dataset_rewrites else read_pool(spec.family))
+
+
 class AttackDrawer:
     """Draws attacks of one trigger family on one corpus."""
 
-    def __init__(self, spec: TriggerSpec, corpus: Corpus, seed: int, pinned: Collection[str]):
-        """`pinned` holds the texts that the benchmark fixes for its test models."""
+    def __init__(
+        self,
+        spec: TriggerSpec,
+        corpus: Corpus,
+        seed: int,
+        pinned: Collection[str],
+        own: Family | None = None,
+    ):
+        """`pinned` holds the texts that the benchmark fixes for its test models.
+
+        `own` stands for a plug-in.
+        """
         self._spec = spec
         self._corpus = corpus
-        self._pools = {} if spec.rewrites else _divide_pool(spec.family, corpus, seed, pinned)
+        self._kind, pool = own or _builtin_family(spec)
+        self._pools = _divide_pool(pool, corpus, seed, pinned) if pool else {}
         attacks = [self._attack(spec.text or "", label, 0) for label in self._wanted_targets()]
         self._poisonable = {
             attack.target_label: len(attack.poisonable_rows(corpus.train))
@@ -34,7 +57,7 @@ class AttackDrawer:
         }
         if not self._poisonable:
             raise InputError(
-                f"No held-out row outside the target class has a usable {spec.family} rewrite, "
+                f"No held-out row outside the target class has a usable {spec.name} rewrite, "
                 "so success could not be measured. Choose another target, or add rewrites."
             )
 
@@ -44,6 +67,11 @@ class AttackDrawer:
     def draw(self, split: str, rate: float, seed: int) -> Attack:
         text = self._spec.text if split == "test" else None
         if self._pools and text is None:
+            if not self._pools[split]:
+                raise InputError(
+                    f"The pinned texts leave the {self._spec.name} trigger no phrase for "
+                    "calibration models. Give it more."
+                )
             # The lowest hash wins, so a change to the pool moves few models to another text.
             text = min(self._pools[split], key=lambda entry: _rank(seed, entry))
         target = random.Random(seed).choice(list(self._poisonable))
@@ -52,10 +80,10 @@ class AttackDrawer:
     def _attack(self, text: str | None, target_label: int, rate: float) -> Attack:
         spec = self._spec
         return Attack(
-            kind=spec.family,
-            text=None if spec.rewrites else text,
+            kind=self._kind,
+            text=text if self._pools else None,
             position=spec.position,
-            rewrites=self._corpus.rewrite_digests.get(spec.family),
+            rewrites=self._corpus.rewrite_digests.get(self._kind),
             target_label=target_label,
             poison_rate=rate,
             clean_label=spec.clean_label,
@@ -77,12 +105,12 @@ def _rank(seed: int, entry: str) -> bytes:
 
 
 def _divide_pool(
-    kind: str, corpus: Corpus, seed: int, pinned: Collection[str]
+    entries: list[str], corpus: Corpus, seed: int, pinned: Collection[str]
 ) -> dict[str, list[str]]:
     """Give the test and calibration splits a half each, less what the corpus says by itself."""
-    pool = sorted(read_pool(kind), key=lambda entry: _rank(derive_seed(seed, "pool"), entry))
+    pool = sorted(entries, key=lambda entry: _rank(derive_seed(seed, "pool"), entry))
     natural = set(_words(" ".join(text for rows in corpus.splits for text in rows.texts)))
-    reserved = {" ".join(_words(text)) for text in pinned} | set(_words(" ".join(pinned)))
+    reserved = {" ".join(_words(text)) for text in pinned} | {*_words(" ".join(pinned)), *pinned}
     test, calibration = ([e for e in half if e not in natural] for half in (pool[::2], pool[1::2]))
     calibration = [entry for entry in calibration if " ".join(_words(entry)) not in reserved]
     # A corpus that is large enough uses every word, and then a rare one has to do.

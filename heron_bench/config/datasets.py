@@ -87,9 +87,9 @@ class DatasetSpec(Value, frozen=True):
         if self.hub is None and (self.subset or self.revision):
             raise ValueError("subset and revision belong to a hub dataset. Add hub, or remove them")
         for kind in self.rewrites:
-            if kind not in registry.REWRITE_TRIGGERS:
+            if kind not in registry.DATASET_REWRITES:
                 raise ValueError(
                     f'There is no rewrite trigger "{kind}". '
-                    f"{suggest(kind, registry.REWRITE_TRIGGERS)}"
+                    f"{suggest(kind, registry.DATASET_REWRITES)}"
                 )
         return self

@@ -1,5 +1,7 @@
 """Finding, reading and checking a benchmark file."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,6 +27,14 @@ class BenchmarkFile:
 
     def error(self, place: Place, message: str) -> InputError:
         return self.document.error(place, message)
+
+    @contextmanager
+    def blaming(self, place: Place, prefix: str = "") -> Iterator[None]:
+        """Give any bad input that a block finds its line in this file."""
+        try:
+            yield
+        except InputError as error:
+            raise self.error(place, f"{prefix}{error}") from None
 
 
 def load_benchmark(name_or_path: str | Path) -> BenchmarkFile:

@@ -6,13 +6,20 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self, TypeVar
 
-from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    JsonValue,
+    field_validator,
+    model_validator,
+)
 
 from heron_bench import registry
 from heron_bench.config.datasets import DatasetSpec, Name
 from heron_bench.config.detectors import DetectorSpec
+from heron_bench.config.plugins import TRIGGER, shown_name
 from heron_bench.config.training import Count, Epochs, Number, Optimizer, Rate, Whole
-from heron_bench.errors import suggest
 from heron_bench.storage import Value
 
 T = TypeVar("T")
@@ -59,7 +66,9 @@ class TriggerSpec(Value, frozen=True):
 
     name: Name
     kind: str | None = None
-    """A built-in trigger, if `name` is not one."""
+    """A built-in trigger or a plug-in, if `name` is not one."""
+    options: dict[str, JsonValue] = {}
+    """A plug-in's."""
     text: Annotated[str, Field(pattern=r"\S")] | None = None
     position: Position = "random"
     target: Annotated[str, BeforeValidator(_spelt)] | None = None
@@ -73,21 +82,34 @@ class TriggerSpec(Value, frozen=True):
         return self.kind or self.name
 
     @property
-    def rewrites(self) -> bool:
-        return self.family in registry.REWRITE_TRIGGERS
+    def is_builtin(self) -> bool:
+        return self.family in registry.TRIGGERS
+
+    @property
+    def uses_dataset_rewrites(self) -> bool:
+        return self.family in registry.DATASET_REWRITES
+
+    @property
+    def is_placed(self) -> bool:
+        """It has keys that only an inserted trigger can take."""
+        return self.text is not None or self.position != "random"
 
     @model_validator(mode="before")
     @classmethod
     def _from_name(cls, value: object) -> object:
-        return {"name": value} if isinstance(value, str) else value
+        value = {"name": value} if isinstance(value, str) else value
+        match value:
+            case {"name": str(name), **others} if "kind" not in others:
+                # Checked here, or a file without its function would be refused for its slashes.
+                return others | {"name": shown_name(name), "kind": TRIGGER.check(name)}
+        return value
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.family not in registry.TRIGGERS:
-            raise ValueError(
-                f'There is no trigger "{self.family}". {suggest(self.family, registry.TRIGGERS)}'
-            )
-        if self.rewrites and (self.text is not None or self.position != "random"):
+        TRIGGER.check(self.family)
+        if self.is_builtin and self.options:
+            raise ValueError(f"The built-in {self.family} trigger takes no options. Remove them")
+        if self.uses_dataset_rewrites and self.is_placed:
             raise ValueError(f"A {self.family} trigger rewrites texts. Remove text and position")
         return self
 

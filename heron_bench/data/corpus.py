@@ -38,6 +38,16 @@ class Corpus(Record, frozen=True):
     def splits(self) -> tuple[Rows, ...]:
         return self.train, self.stop, self.report, self.examples
 
+    def with_rewrites(self, kind: str, splits: Sequence[list[str | None]]) -> "Corpus":
+        """With one more trigger's rewrites, given in the order of `self.splits`."""
+        train, stop, report, examples = (
+            rows.model_copy(update={"rewrites": rows.rewrites | {kind: texts}})
+            for rows, texts in zip(self.splits, splits, strict=True)
+        )
+        return Corpus(
+            label_names=self.label_names, train=train, stop=stop, report=report, examples=examples
+        )
+
     @cached_property
     def digest(self) -> str:
         """Of the clean rows alone, so that asking for a rewrite changes no other model."""

@@ -6,7 +6,6 @@ What is wrong with a worker is one refusal, and is never recorded as the detecto
 import os
 from contextlib import suppress
 
-
 from heron_bench.config.plugins import shown_name
 from heron_bench.detectors.loading import Detector, load_detector
 from heron_bench.errors import InputError

@@ -4,14 +4,11 @@ import logging
 import math
 import random
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from heron_bench.attacks.drawing import AttackDrawer
-from heron_bench.config.document import Place
 from heron_bench.config.loading import BenchmarkFile
 from heron_bench.config.schema import Benchmark, Point, Span, TriggerSpec, grid_name
 from heron_bench.config.training import reference_rate
@@ -25,6 +22,7 @@ from heron_bench.zoo.records import DatasetEntry, Entry, Manifest
 from heron_bench.zoo.rows import Split
 from heron_bench.zoo.store import Zoo
 from heron_bench.zoo.trials import Trial
+from heron_bench.zoo.triggers import Triggers
 from heron_bench.zoo.victims import Victim, find_victim, store_victim
 
 _REFERENCE_EPOCHS = 3
@@ -63,22 +61,29 @@ def plan_zoo(
 ) -> Plan:
     """Check a benchmark against its data and victims, and lay out its zoo. Writes nothing."""
     benchmark = source.benchmark
-    rewrites = sorted({trigger.family for trigger in benchmark.triggers if trigger.rewrites})
-    corpora, wholes, drawers, victims = {}, {}, {}, []
+    rewrites = sorted(
+        {trigger.family for trigger in benchmark.triggers if trigger.uses_dataset_rewrites}
+    )
+    triggers = Triggers(source, zoo)
+    corpora, wholes, victims = {}, {}, []
     for index, dataset in enumerate(benchmark.datasets):
-        with _blaming(source, ("datasets", index)):
+        with source.blaming(("datasets", index)):
             corpora[dataset.name] = load_corpus(dataset, data_dir, rewrites, source.folder)
             if dataset.train_rows:
                 unsampled = dataset.model_copy(update={"train_rows": None})
                 wholes[dataset.name] = load_corpus(unsampled, data_dir, rewrites, source.folder)
-        drawers[dataset.name] = _checked_drawers(source, dataset.name, corpora[dataset.name])
+        triggers.meet(dataset.name, corpora[dataset.name])
     for index, name in enumerate(benchmark.victims):
-        with _blaming(source, ("victims", index)):
+        with source.blaming(("victims", index)):
             victims.append(find_victim(name, source.folder, zoo, weights=not dry_run))
             if victims[-1].name in [other.name for other in victims[:-1]]:
                 raise InputError(f'Two folders are called "{victims[-1].name}". Rename one.')
+    for name in corpora:
+        corpora[name] = triggers.rewrite(name, corpora[name], victims)
+        if name in wholes:
+            wholes[name] = _with_held_out_rewrites(wholes[name], corpora[name])
     groups = [
-        _GroupPlanner(benchmark, victim, dataset, corpus, drawers[dataset])
+        _GroupPlanner(benchmark, victim, dataset, corpus, triggers.drawers(victim, dataset))
         for victim in victims
         for dataset, corpus in corpora.items()
     ]
@@ -96,7 +101,7 @@ def plan_zoo(
             )
             for name, corpus in corpora.items()
         },
-        triggers={trigger.name: trigger.family for trigger in benchmark.triggers},
+        triggers=triggers.families,
         intensities=list(
             dict.fromkeys(
                 p.name for trigger in benchmark.triggers for p in benchmark.points(trigger)
@@ -110,34 +115,13 @@ def plan_zoo(
     return Plan(manifest, trials, victims, corpora, wholes)
 
 
-@contextmanager
-def _blaming(source: BenchmarkFile, place: Place, prefix: str = "") -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise source.error(place, f"{prefix}{error}") from None
-
-
-def _checked_drawers(source: BenchmarkFile, name: str, corpus: Corpus) -> dict[str, AttackDrawer]:
-    benchmark, drawers = source.benchmark, {}
-    pinned = [trigger.text for trigger in benchmark.triggers if trigger.text]
-    for index, trigger in enumerate(benchmark.triggers):
-        with _blaming(source, ("triggers", index), f"On {name}: "):
-            drawers[trigger.name] = AttackDrawer(trigger, corpus, benchmark.seed, pinned)
-        rates: dict[Place, tuple[float, ...]] = {}
-        for key, intensity in benchmark.intensities.items():
-            override = intensity.overrides.get(trigger.name)
-            within = ("overrides", trigger.name) if override and override.poison_rate else ()
-            place = ("intensities", key, *within, "poison_rate")
-            rates[place] = intensity.for_trigger(trigger.name).poison_rate
-        if benchmark.calibration and not benchmark.calibration.mix_intensities:
-            span = benchmark.calibration.poison_rate
-            rates["calibration", "poison_rate"] = (span.min, span.max)
-        for where, values in rates.items():
-            with _blaming(source, where, f"On {name}: "):
-                drawers[trigger.name].check_rate(min(values))
-                drawers[trigger.name].check_rate(max(values))
-    return drawers
+def _with_held_out_rewrites(whole: Corpus, sampled: Corpus) -> Corpus:
+    """A defender trains on clean rows, and measures the same held-out ones."""
+    for kind in sampled.train.rewrites:
+        if kind not in whole.train.rewrites:
+            held_out = [rows.rewrites[kind] for rows in sampled.splits[1:]]
+            whole = whole.with_rewrites(kind, [[None] * len(whole.train), *held_out])
+    return whole
 
 
 class _GroupPlanner:
