@@ -1,14 +1,21 @@
 """The manual's examples work."""
 
 import re
+import shutil
+import tomllib
 from pathlib import Path
 
+import packages
 import pytest
 import toys
+import yaml
 
+from heron_bench.cli.choosing import choose_detectors
 from heron_bench.config.loading import load_benchmark
+from heron_bench.zoo.store import Zoo
 
 ROOT = Path(__file__).parents[1]
+PLUGINS = ROOT / "docs" / "plugins.md"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -16,19 +23,54 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize(
-    ("page", "block", "name"),
-    [
-        ("README.md", 0, "detect"),
-        ("docs/detectors.md", 0, "detect"),
-        ("docs/detectors.md", 1, "HeadNorms"),
-    ],
-)
-def test_the_example_detectors_score_every_model(built, tmp_path, page, block, name):
-    (tmp_path / "mine.py").write_text(blocks(page, "python")[block])
-    results, _ = toys.score(built, f"{tmp_path}/mine.py:{name}")
+def assert_scores_every_model(results):
     assert {scan.error for scan in results.scans} == {None}
     assert len({scan.score for scan in results.scans}) > 1
+
+
+@pytest.fixture
+def plugin_examples(tmp_path, monkeypatch):
+    """The page's files, each under the name in its first line, with its package installed."""
+    for name, content in re.findall(r"```\w+\n# (\S+)\n(.*?)```", PLUGINS.read_text(), re.DOTALL):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(content)
+    project = tomllib.loads((tmp_path / "pyproject.toml").read_text())["project"]
+    site = tmp_path / "site"
+    packages.install(site, project["name"], entry_points=project["entry-points"])
+    shutil.move(tmp_path / project["name"], site)
+    monkeypatch.syspath_prepend(site)
+    monkeypatch.chdir(tmp_path)
+    yield
+    packages.forget(project["name"])
+
+
+def test_the_readmes_detector_scores_every_model(built, tmp_path):
+    (tmp_path / "mine.py").write_text(blocks("README.md", "python")[0])
+    assert_scores_every_model(toys.score(built, f"{tmp_path}/mine.py:detect")[0])
+
+
+@pytest.mark.parametrize(
+    ("name", "setting"),
+    re.findall(r"^heron-bench score --detector (\S+)(?: -o (\S+))?$", PLUGINS.read_text(), re.M),
+)
+def test_the_example_detectors_score_every_model(built, plugin_examples, name, setting):
+    (detector,) = choose_detectors([name], setting.split())
+    results, _ = toys.score(built, detector.spec.name, **detector.spec.options)
+    assert_scores_every_model(results)
+    assert results.study.detectors[0].name.startswith(name)
+
+
+def test_the_example_triggers_plant_backdoors(plugin_examples, tmp_path):
+    (keys,) = map(yaml.safe_load, blocks(PLUGINS, "yaml"))
+    hard = {"hard": {"poison_rate": 0.3, "learning_rate": 5e-3, "epochs": 8}}
+    zoo = Zoo(tmp_path / "zoo")
+    rows = toys.build(toys.write_benchmark(tmp_path, intensities=hard, **keys), zoo)
+    rewritten, inserted = (row for row in rows if row.backdoored)
+    assert (rewritten.trigger, rewritten.trigger_text) == ("triggers.py:sign_off", None)
+    assert (inserted.trigger, inserted.trigger_text[:2]) == ("codes", "xj")
+    assert rewritten.status == inserted.status == "ok"
+    notes = toys.score(zoo, "always")[0].study.triggers
+    assert [note.rewrites for note in notes] == [True, False]
 
 
 def test_the_example_benchmark_loads(tmp_path):
