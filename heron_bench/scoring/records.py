@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from pydantic import FiniteFloat, JsonValue
@@ -51,7 +52,7 @@ class Shelf:
     zoo: Zoo
     identity: Identity
 
-    @property
+    @cached_property
     def folder(self) -> Path:
         return self.zoo.root / "scans" / self.identity.key
 
