@@ -58,21 +58,25 @@ class Document:
         for event in yaml.parse(content, yaml.SafeLoader):
             depth += isinstance(event, yaml.CollectionStartEvent)
             depth -= isinstance(event, yaml.CollectionEndEvent)
-            if depth > MOST_DEPTH:
-                raise InputError(f"{self.path} is nested deeper than the limit of {MOST_DEPTH}.")
+            self._check_depth(depth)
+
+    def _check_depth(self, depth: int) -> None:
+        if depth > MOST_DEPTH:
+            raise InputError(f"{self.path} is nested deeper than the limit of {MOST_DEPTH}.")
 
     def _check_nodes(self) -> None:
-        """Refuse repeated keys, which YAML drops in silence, and aliases that multiply."""
-        waiting, seen = [self._root], 0
+        """Refuse repeated keys, which YAML drops in silence, and aliases that nest or multiply."""
+        waiting, seen = [(self._root, 0)], 0
         while waiting:
-            node = waiting.pop()
+            node, depth = waiting.pop()
+            self._check_depth(depth)
             children = []
             if isinstance(node, yaml.SequenceNode):
                 children = node.value
             elif isinstance(node, yaml.MappingNode):
                 self._refuse_repeats([key for key, _ in node.value])
                 children = [child for pair in node.value for child in pair]
-            waiting.extend(children)
+            waiting.extend((child, depth + 1) for child in children)
             if (seen := seen + len(children)) > MOST_VALUES:
                 raise InputError(f"{self.path} expands past the limit of {MOST_VALUES:,} values.")
 

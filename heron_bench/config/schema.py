@@ -267,11 +267,12 @@ class Benchmark(Optimizer, frozen=True):
 
     @model_validator(mode="after")
     def _limit_size(self) -> Self:
-        cells = sum(
-            intensity.for_trigger(trigger.name).size
-            for intensity in self.intensities.values()
-            for trigger in self.triggers
-        )
+        # Not cell by cell, which would take minutes for the very files that this refuses.
+        names, cells = {trigger.name for trigger in self.triggers}, 0
+        for intensity in self.intensities.values():
+            overridden = names.intersection(intensity.overrides)
+            cells += intensity.size * (len(names) - len(overridden))
+            cells += sum(intensity.for_trigger(name).size for name in overridden)
         extra = self.references.models + (self.calibration.models if self.calibration else 0)
         models = len(self.victims) * len(self.datasets) * (2 * cells * self.replicates + extra)
         if models > MOST_MODELS:

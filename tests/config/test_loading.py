@@ -20,6 +20,14 @@ references: 2
 detectors: [dbs, meta]
 seed: 0
 """
+LARGE_GRID = {
+    key: [n / 100 for n in range(1, 51)] for key in ("poison_rate", "learning_rate", "epochs")
+}
+
+
+def aliases(levels, width):
+    lists = (f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * width}]" for n in range(levels))
+    return "\n".join(["a0: &a0 x", *lists])
 
 
 def load(tmp_path, text, encoding="utf-8"):
@@ -90,7 +98,10 @@ def test_builtin_benchmarks_load(name):
         ("[word, sentence]", "[word, sentence", ["not YAML"]),
         ("replicates: 2", "replicates: 1000000", ["the limit is 200,000"]),
         ("seed: 0", "seed: " + "[" * 5000, ["nested deeper"]),
-        ("seed: 0", "seed: &a [*a]", ["expands past"]),
+        ("seed: 0", "seed: &a [*a]", ["nested deeper"]),
+        ("seed: 0", aliases(levels=30, width=1), ["nested deeper"]),
+        ("seed: 0", aliases(levels=7, width=9), ["expands past"]),
+        ("0.7}", f"0.7, overrides: {{word: {LARGE_GRID}}}}}", ["up to 1,000,"]),
         ("seed: 0", "#" * 300_000, ["limit of 256 kB"]),
         (GOOD, "", ["holds keys"]),
     ],
