@@ -2,6 +2,8 @@
 
 import sys
 
+from heron_bench.config import plugins
+
 
 def install(site, name, files=None, entry_points=None, version="1.0"):
     """`files` maps paths to their content, and `entry_points` groups to names to import paths."""
@@ -15,6 +17,7 @@ def install(site, name, files=None, entry_points=None, version="1.0"):
         f"{info}/entry_points.txt": "".join(groups),
     }
     write(site, files | {f"{info}/RECORD": "".join(f"{path},,\n" for path in files)})
+    plugins.entry_points.cache_clear()
 
 
 def write(folder, files):

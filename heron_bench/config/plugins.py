@@ -1,6 +1,7 @@
 """The names of plug-ins: a file, an import path or an entry point. Checking one imports nothing."""
 
 import logging
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -41,7 +42,7 @@ class PluginKind:
     """How the user gives an option, with `{key}` for its name."""
 
     def installed(self) -> metadata.EntryPoints:
-        return metadata.entry_points(group=f"heron_bench.{self.noun}s")
+        return entry_points(f"heron_bench.{self.noun}s", tuple(sys.path))
 
     def check(self, name: str) -> str:
         if name not in self.builtins:
@@ -102,6 +103,12 @@ def shown_name(name: str) -> str:
         case (Path() as file, attribute):
             return f"{file.name}:{attribute}"
     return name
+
+
+@cache
+def entry_points(group: str, import_path: tuple[str, ...]) -> metadata.EntryPoints:
+    """Looking reads a file of every installed package, so it is done once for an import path."""
+    return metadata.entry_points(group=group)
 
 
 def package_of(point: metadata.EntryPoint) -> str:
