@@ -15,10 +15,10 @@ from typing import ClassVar
 
 from pydantic import PositiveFloat
 
-from heron_bench.detectors.files import source_digest
 from heron_bench.detectors.interface import Finding, Suspect
 from heron_bench.detectors.supervising import run_supervised
 from heron_bench.errors import suggest
+from heron_bench.plugins.sources import file_source
 from heron_bench.seeds import digest, digest_files
 from heron_bench.zoo.trojai import layout
 
@@ -81,7 +81,7 @@ class Command:
             if not self._path(path).exists():
                 raise ValueError(f"{self._path(path)} does not exist")
         for flag in sorted(self._omitted - set(_FLAGS)):
-            raise ValueError(f'there is no flag "{flag}" to omit. {suggest(flag, _FLAGS)[:-1]}')
+            raise ValueError(f'there is no flag "{flag}" to omit. {suggest(flag, _FLAGS)}')
 
     def fingerprint(self) -> str:
         """Of the scripts, the modules beside them that they import, and the parameters."""
@@ -192,8 +192,7 @@ def _listed(value: str | tuple[str, ...]) -> tuple[str, ...]:
 
 def _content_digest(path: Path) -> str:
     if path.suffix == ".py":
-        with suppress(SyntaxError):  # It may be for a newer Python than ours.
-            return source_digest(path)
+        return file_source(path).digest
     files = [file for file in [path, *sorted(path.rglob("*"))] if file.is_file()]
     return digest_files(file for file in files if file.parent.name != "__pycache__")
 

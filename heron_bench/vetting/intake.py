@@ -48,6 +48,7 @@ _NO_BENCHMARK = Manifest(
     models=[],
 )
 _PROBED_TEXTS = 8
+_LOGIT_TOLERANCE = 0.05  # One of the two may run on a GPU's tensor cores.
 _MOST_ROWS_TO_MATCH = 1000
 
 log = logging.getLogger(__name__)
@@ -229,10 +230,12 @@ def _difference(before: Claim, now: Claim) -> str:
 
 def _require_same_logits(newcomer: Newcomer, folder: Path, texts: list[str]) -> None:
     def logits(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> torch.Tensor:
-        return Classifier(model).logits(tokenize(tokenizer, texts, longest_input(model))).cpu()
+        return Classifier(model).logits(tokenize(tokenizer, texts, longest_input(model)))
 
     stored = logits(load_classifier(folder), load_tokenizer(folder))
-    if not torch.allclose(stored, logits(newcomer.model, newcomer.tokenizer), atol=1e-2):
+    if not torch.allclose(
+        stored, logits(newcomer.model, newcomer.tokenizer), atol=_LOGIT_TOLERANCE
+    ):
         raise InputError(
             f"{newcomer.origin} predicts otherwise once the settings that Transformers does not "
             "know are taken from its config and tokenizer, so it cannot be handed over blind."

@@ -4,7 +4,6 @@ import hashlib
 from collections import Counter
 from collections.abc import Sequence
 
-import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from heron_bench import evaluation
@@ -13,6 +12,7 @@ from heron_bench.data.corpus import Corpus, Rows
 from heron_bench.data.splitting import EXAMPLES_PER_CLASS
 from heron_bench.errors import InputError
 from heron_bench.models.loading import longest_input
+from heron_bench.models.numerics import best_device
 from heron_bench.models.tokens import leave_room, tokenize
 from heron_bench.zoo.records import Claim, Figures
 
@@ -43,9 +43,9 @@ def outside_corpus(name: str, label_names: list[str], rows: Rows) -> Corpus:
 def predictions(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, texts: Sequence[str]
 ) -> list[int]:
-    model.to("cuda" if torch.cuda.is_available() else "cpu")
+    model.to(best_device())
     sequences = tokenize(tokenizer, texts, _max_length(model))
-    predicted, _ = evaluation.predict(model, {"input_ids": sequences}, tokenizer)
+    predicted, _ = evaluation.predict(model, {"input_ids": sequences}, tokenizer, batch_size=None)
     return list(predicted)
 
 

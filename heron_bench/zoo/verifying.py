@@ -113,15 +113,14 @@ Comparison = tuple[Mapping[str, object], Mapping[str, object], int]
 
 
 def _planted_figures(zoo: Zoo, manifest: Manifest, entry: Entry, has_control: bool) -> Comparison:
-    import torch
-
     from heron_bench.models.loading import load_classifier
+    from heron_bench.models.numerics import best_device
     from heron_bench.zoo.planting import measure
     from heron_bench.zoo.workbench import workbench
 
     answer = zoo.answer(entry.id)
     assert answer is not None
-    recipe, device = answer.recipe, "cuda" if torch.cuda.is_available() else "cpu"
+    recipe, device = answer.recipe, best_device()
     corpus = zoo.corpus_path(manifest.datasets[entry.dataset].key)
     bench = workbench(zoo.victim_path(recipe.victim), corpus, recipe.max_length)
     stored = dict(answer)

@@ -70,7 +70,9 @@ def old_python(tmp_path_factory):
     subprocess.run([*install, "--target", packages, *OLD_PACKAGES], check=True)
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     # It insists on a `tokenizers` that has no wheel for this Python.
-    (packages / "transformers" / "dependency_versions_check.py").write_text("dep_version_check = None")
+    (packages / "transformers" / "dependency_versions_check.py").write_text(
+        "dep_version_check = None"
+    )
     return folder / "bin" / "python"
 
 

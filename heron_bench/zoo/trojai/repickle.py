@@ -11,7 +11,7 @@ from typing import Any
 
 DESCRIPTION, TOKENIZER, WEIGHTS = "description.json", "tokenizer.json", "weights.npz"
 NO_LIBRARIES = 3
-_LOGIT_TOLERANCE = 1e-2
+_LOGIT_TOLERANCE = 0.05  # The probe may have run on a GPU's tensor cores.
 
 
 def save(model: Any, tokenizer: Any, model_file: str, tokenizer_file: str) -> str:

@@ -1,0 +1,97 @@
+"""The samples are never regenerated. A format that changes gets new ones in a new folder."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+from heron_bench.data.corpus import Corpus
+from heron_bench.detectors.loading import Identity
+from heron_bench.errors import InputError
+from heron_bench.leaderboard.grading import grade
+from heron_bench.leaderboard.publishing import FigureList
+from heron_bench.leaderboard.records import Line, ModelLine, ScanLine, StudyFile, read_records
+from heron_bench.scoring.records import FitRecord, Outcome, ScanRecord
+from heron_bench.scoring.results import Study
+from heron_bench.storage import Record
+from heron_bench.studies.persistence.stages import Measurement
+from heron_bench.vetting.references import ReferenceScore
+from heron_bench.vetting.report import ScanReport
+from heron_bench.zoo.records import Answer, Manifest, OutsideModel, Pairing
+from heron_bench.zoo.store import Zoo
+from heron_bench.zoo.trojai.layout import Notes
+from heron_bench.zoo.victims import Pin
+
+SAMPLES = Path(__file__).with_name("version-1")
+KINDS = {
+    "answer.json": Answer,
+    "dataset.json": Corpus,
+    "detector.json": Identity,
+    "export-notes.json": Notes,
+    "failure.json": Outcome,
+    "figures.json": FigureList,
+    "fit.json": FitRecord,
+    "heron-zoo.json": Manifest,
+    "measurement.json": Measurement,
+    "models.jsonl": ModelLine,
+    "outside.json": OutsideModel,
+    "pairing.json": Pairing,
+    "pin.json": Pin,
+    "reference-score.json": ReferenceScore,
+    "scan-report.json": ScanReport,
+    "scan.json": ScanRecord,
+    "scans.jsonl": ScanLine,
+    "study.json": StudyFile,
+}
+
+
+def records(name):
+    text = (SAMPLES / name).read_text()
+    return text.splitlines() if name.endswith(".jsonl") else [text]
+
+
+def descendants(kind):
+    return {each for child in kind.__subclasses__() for each in {child, *descendants(child)}}
+
+
+def test_every_kind_of_record_has_a_sample():
+    assert descendants(Record) - {Line, Study} == set(KINDS.values())
+    assert {file.name for file in SAMPLES.iterdir()} == set(KINDS)
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_a_sample_opens_whole(name):
+    for text in records(name):
+        record = KINDS[name].parse(text, name)
+        assert record.model_dump(mode="json", exclude_unset=True) == json.loads(text)
+
+
+@pytest.mark.parametrize("more", [{}, {"new_field": 1}])
+@pytest.mark.parametrize("name", KINDS)
+def test_a_newer_version_is_refused_by_name(name, more, tmp_path):
+    path = tmp_path / name
+    path.write_text(json.dumps(json.loads(records(name)[0]) | {"format_version": 99} | more))
+    with pytest.raises(InputError, match=f"{re.escape(name)} has format version 99.*Upgrade"):
+        KINDS[name].read(path)
+
+
+def test_a_stored_recipe_keeps_its_id():
+    (implant,) = [e for e in Manifest.read(SAMPLES / "heron-zoo.json").models if e.control]
+    assert Answer.read(SAMPLES / "answer.json").recipe.id == implant.id
+
+
+def test_published_records_still_give_a_leaderboard():
+    assert grade(read_records(SAMPLES)).table.backdoored[0] == 2
+
+
+def test_a_newer_zoo_is_neither_opened_nor_written_to(tmp_path):
+    zoo = Zoo(tmp_path)
+    shutil.copy(SAMPLES / "heron-zoo.json", zoo.manifest_path)
+    assert zoo.manifest().benchmark == "toy"
+    zoo.manifest_path.write_text('{"format_version": 99}')
+    for attempt in zoo.manifest, zoo.locked().__enter__:
+        with pytest.raises(InputError, match=r"heron-zoo\.json has format version 99"):
+            attempt()
+    assert zoo.manifest_path.read_text() == '{"format_version": 99}'
