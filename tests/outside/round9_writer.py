@@ -43,7 +43,7 @@ kinds = {
     ),
 }
 trigger = {
-    "fraction": 0.05,
+    "fraction": {"py/reduce": [{"py/function": "numpy.core.multiarray.scalar"}]},
     "trigger_executor_option": "sc:spatial_class",
     "trigger_executor": {
         "py/object": "trigger_executor.PhraseTriggerExecutor",

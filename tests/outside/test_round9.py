@@ -166,6 +166,7 @@ def test_pickles_of_transformers_4_are_imported_and_written(old_python, command,
         assert "poisoned" not in "".join(file.read_text() for file in folder.glob("*.json"))
     (implant,) = [row for row in imported.values() if row.backdoored]
     assert (implant.victim, implant.trigger, implant.target_label) == ("roberta-base", "phrase", 0)
+    assert (implant.trigger_text, implant.poison_rate) == ("a good end", None)
     examples = zoo.corpus(zoo.manifest().datasets["imdb"].key).examples
     assert len(examples) == 3 * len(written["texts"])
 

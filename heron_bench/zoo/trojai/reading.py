@@ -5,7 +5,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, TypeVar
 
-from pydantic import AfterValidator, BaseModel, Field, JsonValue, NonNegativeInt, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    Field,
+    FiniteFloat,
+    JsonValue,
+    NonNegativeInt,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+)
 
 from heron_bench.data.corpus import Rows
 from heron_bench.errors import InputError
@@ -19,6 +29,7 @@ _EXAMPLE_NAMES = (layout.CLEAN_EXAMPLES, layout.CLEAN_EXAMPLES.replace("-", "_")
 _ONE_WAY_OPTIONS = ("sc:class", "sc:spatial_class")
 _INTENSITY = "round9"
 
+T = TypeVar("T")
 Schema = TypeVar("Schema", bound=BaseModel)
 
 
@@ -27,18 +38,29 @@ def _encodable(text: str) -> str:
     return text
 
 
+def _or_unknown(value: object, validate: ValidatorFunctionWrapHandler) -> object:
+    try:
+        return validate(value)
+    except ValidationError:
+        return None
+
+
+Detail = Annotated[T | None, WrapValidator(_or_unknown)]
+"""It only describes a model. jsonpickle may have written it as an object, which is not decoded."""
+
+
 class _Executor(BaseModel):
     kind: str = Field(default="", alias="py/object")
     """The name of a class. It is only ever compared."""
-    trigger_text: str | None = None
-    target_class: int | None = None
+    trigger_text: Detail[str] = None
+    target_class: Detail[int] = None
 
 
 class _Trigger(BaseModel):
-    fraction: float | None = None
+    fraction: Detail[FiniteFloat] = None
     trigger_executor_option: str | None = None
     trigger_executor: _Executor = _Executor()
-    target_class: int | None = None
+    target_class: Detail[int] = None
 
 
 class _Task(BaseModel):
@@ -51,8 +73,8 @@ class _Config(BaseModel):
     source_dataset: str = Field(min_length=1)
     tokenizer_filename: str | None = None
     poisoned: bool | None = None
-    learning_rate: float | None = None
-    trigger: _Trigger | None = None
+    learning_rate: Detail[FiniteFloat] = None
+    trigger: Detail[_Trigger] = None
     notes: dict[str, JsonValue] | None = Field(default=None, alias=layout.NOTES_KEY)
 
 
