@@ -109,7 +109,9 @@ def stratify(results: Results) -> list[Stratum]:
 
 def _stratum(study: Study, victim: str, dataset: DatasetNote, models: list[ModelRow]) -> Stratum:
     good = [model for model in models if model.status == "ok"]
-    usable = {model.id: model for model in good if model.split == "test"}
+    # The control of weak implants alone must not pass for a clean model from outside.
+    spare = {model.control for model in models} - {model.control for model in good}
+    usable = {model.id: model for model in good if model.split == "test" and model.id not in spare}
     implants: dict[tuple[str | None, str | None], list[ModelRow]] = defaultdict(list)
     for model in filter(_is_implant, models):
         for trigger in (None, model.trigger or UNKNOWN):
