@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -15,6 +16,7 @@ leftovers=$1; shift
 ( (read -r _ <&3; rm -rf "$leftovers"; kill -s KILL 0) & )
 exec "$@" 3<&-
 """
+_SECONDS_TO_DIE = 2
 
 
 def run_supervised(
@@ -41,7 +43,12 @@ def run_supervised(
         ) as process,
     ):
         try:
-            return process.wait(seconds)
+            status = process.wait(seconds)
+            if status == -signal.SIGKILL:
+                # Ray kills a worker's children just before the worker. That is no fault of the
+                # program's, and the watcher has to live to see it.
+                time.sleep(_SECONDS_TO_DIE)
+            return status
         except subprocess.TimeoutExpired:
             raise TimeoutError(f"It ran past its timeout of {seconds:g} s.") from None
         finally:
