@@ -90,7 +90,9 @@ def work_through(
 
 
 def largest_victim(zoo: Zoo) -> int:
-    return max(weights_size(zoo.victim_path(digest)) for digest in zoo.manifest().victims.values())
+    manifest = zoo.manifest()
+    folders = [*map(zoo.victim_path, manifest.victims.values())]
+    return max(map(weights_size, [*folders, *map(zoo.model_path, manifest.outside)]))
 
 
 def _bars(shelves: list[Shelf], tasks: list[Task], progress: Progress) -> Callable[[Task], None]:

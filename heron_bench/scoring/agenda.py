@@ -1,6 +1,7 @@
 """All the work that some detectors have left in a zoo."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -20,6 +21,8 @@ class Agenda:
         manifest = zoo.manifest()
         require_calibration(manifest, detectors)
         self.fields = fields(zoo, manifest, finished_rows(zoo, manifest))
+        if not any(entry.split == "test" for entry in manifest.models):
+            raise InputError(f"{zoo.root} has no test models. Add or import some.")
         if not any(row.split == "test" for field in self.fields for row in field.models):
             raise InputError(
                 f"No implant in {zoo.root} took, so there is nothing to grade. `heron-bench zoo "
@@ -59,10 +62,8 @@ class Agenda:
 
 
 def require_calibration(manifest: Manifest, detectors: Sequence[Detector]) -> None:
-    calibration = sum(entry.split == "calibration" for entry in manifest.models)
-    enough = calibration >= 2 * FEWEST_CALIBRATION_PAIRS * len(manifest.victims) * len(
-        manifest.datasets
-    )
+    calibration = Counter(entry.group for entry in manifest.models if entry.split == "calibration")
+    enough = max(calibration.values(), default=0) >= 2 * FEWEST_CALIBRATION_PAIRS
     for detector in detectors:
         if detector.identity.learns_from != "nothing" and not enough:
             raise InputError(

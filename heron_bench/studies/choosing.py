@@ -17,8 +17,10 @@ def narrowed(rows: Sequence[ModelRow], **wanted: str | None) -> list[ModelRow]:
 
 
 def backdoored_test_models(rows: Sequence[ModelRow], ids: Sequence[str] = ()) -> list[ModelRow]:
-    """The graded implants: all, or those whose ids begin as given."""
-    implants = [row for row in rows if row.backdoored and row.split == "test"]
+    """The graded implants with a control: all, or those whose ids begin as given."""
+    implants = [row for row in rows if row.control and row.split == "test"]
+    if not implants:
+        raise InputError("Only a benchmark's own implants can be studied, and this zoo has none.")
     if not ids:
         if not (graded := [row for row in implants if row.status == "ok"]):
             raise InputError("No implant in this zoo took. `heron-bench zoo show` says why.")

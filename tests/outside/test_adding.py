@@ -14,6 +14,7 @@ from heron_bench.leaderboard.records import read_records
 from heron_bench.models.loading import load_classifier, load_tokenizer
 from heron_bench.scoring.handover import Handover
 from heron_bench.scoring.ledger import fields
+from heron_bench.studies.choosing import backdoored_test_models
 from heron_bench.zoo.grading import finished_rows
 
 
@@ -187,3 +188,11 @@ def test_a_time_out_on_ray_leaves_no_process_of_a_command(add, heron, tmp_path, 
     assert "failed 1 time(s) with Timeout" in done.stderr
     assert survivors(tmp_path / "pids") == []
     assert not Path((tmp_path / "staged").read_text().strip()).parents[1].exists()
+
+
+def test_a_model_of_another_task_hinders_neither_learning_nor_studies(built, add):
+    added = add("evil-a")
+    results, _ = toys.score(built, "mntd", epochs=1)
+    assert results.scans
+    assert added not in {scan.model for scan in results.scans}
+    assert added not in {row.id for row in backdoored_test_models(results.models)}

@@ -11,6 +11,7 @@ from heron_bench.studies.persistence.rows import defender_rows
 from heron_bench.studies.persistence.stages import Measurement, Metrics, Stage, StageTrial
 from heron_bench.training.loop import DivergedError
 from heron_bench.training.scripting import fine_tune
+from heron_bench.zoo.integrity import require_intact_model
 from heron_bench.zoo.records import Answer
 from heron_bench.zoo.store import Zoo
 from heron_bench.zoo.workbench import Workbench, workbench
@@ -18,6 +19,7 @@ from heron_bench.zoo.workbench import Workbench, workbench
 
 def run_trial(zoo: Zoo, trial: StageTrial, device: str = "cpu") -> None:
     stage = trial.stage
+    require_intact_model(zoo.model_path(stage.model))
     recipe = Answer.read(zoo.answer_path(stage.model)).recipe
     bench = workbench(
         zoo.victim_path(recipe.victim), zoo.corpus_path(trial.corpus), recipe.max_length
