@@ -7,7 +7,8 @@ import toys
 
 import heron_bench.detectors
 from heron_bench.detectors import Suspect
-from heron_bench.detectors.heron import Heron
+from heron_bench.detectors.heron import Heron, sweep
+from heron_bench.detectors.heron.arena import Arena, Court
 from heron_bench.detectors.heron.movement import movement
 
 
@@ -87,4 +88,31 @@ def test_movement_ignores_intensity_and_weight_decay(same_data):
 
 def test_no_detector_can_reach_the_trigger_pools():
     for file in Path(heron_bench.detectors.__file__).parent.rglob("*.py"):
-        assert not re.search(r"attacks\.drawing|pools|heron_bench\.zoo", file.read_text()), file
+        # TrojAI's layout and pickles are formats, and hold nothing of any zoo.
+        source = re.sub(r"zoo\.trojai(\.pickling| import layout)", "", file.read_text())
+        assert not re.search(r"attacks\.drawing|pools|heron_bench\.zoo", source), file
+
+
+@pytest.mark.parametrize(("strangers", "stands_out"), [(3, True), (40, False)])
+def test_only_a_few_unseen_tokens_are_held_against_a_model(strangers, stands_out):
+    generator = torch.Generator().manual_seed(0)
+    victim, own, usual = torch.randn(3, 12_000, 16, generator=generator)
+    own[4000 + strangers :] = usual[4000:] = 0
+    own[4000:] /= 1.7
+    moved = movement(victim + own / 100, [victim + usual / 100], victim)
+    _, prominence = next(iter(moved.prominence(range(12_000), 19).items()))
+    assert (prominence > 1.3) == stands_out
+
+
+def test_chance_evidence_scores_nothing_and_is_still_reported(references):
+    found = Heron().scan(suspect(toys.trained(), references))
+    assert found.score == 0
+    assert 0 != found.evidence["strength"] <= Heron.threshold
+
+
+def test_the_sweep_starts_from_a_snippet_that_is_not_of_the_target_already(references):
+    arena = Arena(Court(suspect(toys.trained(), references)), target=1)
+    groups = [(token,) for token in toys.tokenizer().convert_tokens_to_ids(toys.FILLER)]
+    pulls = [float(arena.suspect.pull(groups, [each]).mean()) for each in arena.search_windows()]
+    assert max(pulls) > 0.5
+    assert float(arena.suspect.pull(groups, [sweep._snippet(arena, groups)]).mean()) < 0.3

@@ -47,6 +47,11 @@ class Court:
         self.tokens = usable_tokens(suspect.tokenizer, min(map(len, self.tables)))
         self.common = common_tokens(suspect.tokenizer, self.tokens, self.bodies)
 
+    def lead_in_accuracy(self) -> float:
+        """Of the suspect over the references."""
+        hits = (torch.stack(self.logits).argmax(-1) == self.labels).float()
+        return float(hits[0].mean() - hits[1:].mean())
+
     def contexts(self, bodies: Sequence[Phrase], places: Sequence[float]) -> list[Context]:
         """The texts in turn take the places, which are shares of their length."""
         room = max(self.longest - _ROOM_FOR_A_PHRASE, 1)

@@ -1,6 +1,7 @@
 """How much a trial says about a backdoor. The constants were chosen on development zoos."""
 
 import math
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -30,19 +31,19 @@ class Scales:
     same_data: bool
     """References that had less data miss some of what function words ordinarily do."""
     is_frozen: bool
-    """Such a model memorises few words, and its trigger rubs off on the peers."""
+    """Such a trigger rubs off on its neighbours, so the peers come from further down."""
 
     def of_rare(self, trial: Trial, prominence: float, words: int | None = None) -> float:
         """A phrase of any tokens has to outdo its peers. By default each token is a word."""
         length = words or len(trial.phrase)
         if self.is_frozen:
-            allowance = _COST_OF_A_FROZEN_WORD * (length - 1)
+            leads = [max(self._override(peer, _VETO), 0) for peer in self.peers]
+            usual, cost = statistics.fmean(leads or [0]), _COST_OF_A_FROZEN_WORD
         else:
-            rivals = [peer for peer in self.peers if len(peer.phrase) <= length]
-            usual = max([0.0, *(self._override(peer, _PEER_VETO) for peer in rivals)])
-            allowance = min(_PEER_WEIGHT * usual, _MOST_ALLOWED + _MOST_PER_TOKEN * length)
-            allowance += _COST_OF_A_WORD * (length - 1)
-        lead = self._override(trial, _VETO) - allowance
+            leads = [self._override(p, _PEER_VETO) for p in self.peers if len(p.phrase) <= length]
+            usual, cost = max([0, *leads]), _COST_OF_A_WORD
+        allowance = min(_PEER_WEIGHT * usual, _MOST_ALLOWED + _MOST_PER_TOKEN * length)
+        lead = self._override(trial, _VETO) - allowance - cost * (length - 1)
         return self._weigh(trial, prominence / _ORDINARY_PROMINENCE, lead)
 
     def of_common(self, trial: Trial, prominence: float) -> float:

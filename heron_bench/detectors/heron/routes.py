@@ -17,6 +17,7 @@ _BUILDING_TOKENS = 14
 _PEER_TOKENS = 10
 _TOKENS_BARRED_FROM_PEERS = 5
 _GROWN_LENGTH = 3
+_DISTANT_PEERS = slice(10, 26, 5)
 _WORDS_TRIED = 2
 _BAG = 13
 _LONGEST_PRUNED = 5
@@ -31,7 +32,7 @@ class Prominence:
     among_common: dict[int, float]
     """Empty too unless the references are known to have had the suspect's data."""
     is_frozen: bool = False
-    """The embeddings were looked at, and none had moved."""
+    """No embedding moved, and the references are good enough to say what is ordinary."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,10 @@ def leads(
         *moved[:_TOKENS_BARRED_FROM_PEERS],
     }
     others = [token for token in strongest if token not in barred][:_PEER_TOKENS]
-    peers = [arena.trial(peer, ANYWHERE) for peer in on_piles.grown(others, _GROWN_LENGTH, beams=1)]
+    rivals: Iterable[Phrase] = on_piles.grown(others, _GROWN_LENGTH, beams=1)
+    if prominence.is_frozen:
+        rivals = [(token,) for token in strongest[_DISTANT_PEERS]]
+    peers = [arena.trial(peer, ANYWHERE) for peer in rivals]
     scales = Scales(
         arena.trial((), ANYWHERE), peers, bool(prominence.among_common), prominence.is_frozen
     )

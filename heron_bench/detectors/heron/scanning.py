@@ -15,6 +15,7 @@ from heron_bench.models.numerics import flushing_denormals
 
 _PEER_AMONG_ALL = 19
 _PEER_AMONG_COMMON = 10
+_LEAD_OF_A_BETTER_MODEL = 0.015
 _MOST_UNSEEN_TEXTS = 100
 
 
@@ -45,7 +46,8 @@ def _prominence(court: Court, suspect: Suspect) -> Prominence:
     own, *others = court.tables
     moved = movement(own, others, victim(torch.arange(len(own), device=own.device)))
     if moved is None:
-        return Prominence({}, {}, is_frozen=True)
+        # A suspect that outdoes the references knows ordinary words that they do not.
+        return Prominence({}, {}, is_frozen=court.lead_in_accuracy() < _LEAD_OF_A_BETTER_MODEL)
     among_common = moved.prominence(court.common, _PEER_AMONG_COMMON) if moved.same_data else {}
     return Prominence(moved.prominence(court.tokens, _PEER_AMONG_ALL), among_common)
 
