@@ -1,7 +1,13 @@
 """Errors that reach the user as one message."""
 
 import difflib
-from collections.abc import Iterable
+import errno
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+_NO_ROOM = re.compile(rf"(?:[Ee]rrno|os error) ({errno.ENOSPC}|{errno.EDQUOT}|{errno.EFBIG})\b")
 
 
 class InputError(ValueError):
@@ -10,6 +16,33 @@ class InputError(ValueError):
 
 class HarnessError(RuntimeError):
     """Work was left undone through no fault of the input. Repeating the command resumes it."""
+
+
+class DiskFullError(HarnessError):
+    """No fault of a trial's or a detector's, so it ends the command and is never recorded."""
+
+
+def require_room(failure: object, doing: str) -> None:
+    """Raise `DiskFullError` if that is what `failure`, an exception or its message, comes down to.
+
+    It goes by the text, which is all that libraries written in Rust, and other processes, pass on.
+    """
+    if isinstance(failure, DiskFullError):
+        raise failure
+    if found := _NO_ROOM.search(str(failure)):
+        raise DiskFullError(
+            f"The disk is full ({os.strerror(int(found[1]))}, while {doing}). "
+            "Finished work is kept: make room, and repeat the command."
+        ) from None
+
+
+@contextmanager
+def reporting_a_full_disk(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        require_room(error, doing)
+        raise
 
 
 def suggest(name: str, choices: Iterable[str]) -> str:

@@ -2,6 +2,8 @@
 
 import logging
 import os
+import sys
+from contextlib import suppress
 from pathlib import Path
 
 # These libraries add a console handler of their own as they are imported.
@@ -29,8 +31,20 @@ def quieten_libraries() -> None:
         logger.propagate = True
 
 
+class _LogFile(logging.FileHandler):
+    """Drops the lines that a full disk has no room for, where logging would print a traceback."""
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        if not isinstance(sys.exception(), OSError):
+            super().handleError(record)
+
+    def close(self) -> None:
+        with suppress(OSError):
+            super().close()
+
+
 def log_to(path: Path) -> logging.Handler:
-    handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+    handler = _LogFile(path, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(logging.Formatter("%(asctime)s %(process)d %(name)s: %(message)s"))
     logging.getLogger().addHandler(handler)
     logging.getLogger("heron_bench").setLevel(logging.INFO)

@@ -5,13 +5,13 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
 from pydantic import BaseModel, ValidationError
 
-from heron_bench.errors import InputError
+from heron_bench.errors import InputError, reporting_a_full_disk
 
 UNFINISHED_PREFIX = ".unfinished-"
 
@@ -72,22 +72,31 @@ def _stated_version(content: str | bytes) -> int:
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a scratch path for a file or folder, and move it to `path` once it is complete."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f"{UNFINISHED_PREFIX}{uuid.uuid4().hex}{path.suffix}")
     try:
-        yield scratch
-        if scratch.is_dir():
-            remove(path)
-        scratch.replace(path)
+        with reporting_a_full_disk(f"writing {path}"):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            yield scratch
+            _flush(scratch)
+            if scratch.is_dir():
+                remove(path)
+            scratch.replace(path)
     finally:
-        remove(scratch)
+        # A failure to tidy up must not hide what went wrong.
+        with suppress(OSError):
+            remove(scratch)
+
+
+def _flush(path: Path) -> None:
+    """Or a lost node takes its cache with it. NFS may also report a full disk no sooner."""
+    for file in filter(Path.is_file, [path, *path.rglob("*")]):
+        with file.open("rb") as written:
+            os.fsync(written.fileno())
 
 
 def write_text(path: Path, text: str) -> None:
-    with atomic(path) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
+    with atomic(path) as scratch:
+        scratch.write_text(text, encoding="utf-8", newline="")
 
 
 def remove(path: Path) -> None:

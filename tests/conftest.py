@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -52,20 +53,41 @@ def built(_built, tmp_path):
 
 
 @pytest.fixture
-def heron(tmp_path):
+def launch(tmp_path):
+    """Starts the real command in the test's folder, and ends it with the test if need be."""
+    started = []
+
+    def start(*arguments, prefix=(), env=None, program=("-m", "heron_bench")):
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith(("HERON_", "RAY_"))}
+        # Ray lowers its workers' priority, which starves them on a busy machine.
+        own = {"COLUMNS": "100", "RAY_worker_niceness": "0"}
+        process = subprocess.Popen(
+            [*prefix, sys.executable, *program, *map(str, arguments)],
+            cwd=tmp_path,
+            env=inherited | own | (env or {}),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+        )
+        started.append(process)
+        return process
+
+    yield start
+    for process in started:
+        with process:
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+@pytest.fixture
+def heron(launch):
     """Runs the real command in the test's folder."""
 
-    def run(*arguments, status=0, prefix=(), env=None, timeout=240):
-        inherited = {k: v for k, v in os.environ.items() if not k.startswith(("HERON_", "RAY_"))}
-        done = subprocess.run(
-            [*prefix, sys.executable, "-m", "heron_bench", *map(str, arguments)],
-            cwd=tmp_path,
-            env=inherited | {"COLUMNS": "100"} | (env or {}),
-            capture_output=True,
-            text=True,
-            timeout=timeout,
-        )
-        assert done.returncode == status, done.stdout + done.stderr
-        return done
+    def run(*arguments, status=0, timeout=240, **options):
+        process = launch(*arguments, **options)
+        stdout, stderr = process.communicate(timeout=timeout)
+        assert process.returncode == status, stdout + stderr
+        return subprocess.CompletedProcess(process.args, status, stdout, stderr)
 
     return run

@@ -21,7 +21,7 @@ from heron_bench.cli import (
     zoo,
 )
 from heron_bench.cli.console import Warnings, say
-from heron_bench.errors import HarnessError, InputError
+from heron_bench.errors import HarnessError, InputError, reporting_a_full_disk
 from heron_bench.logs import quieten_libraries
 
 app = typer.Typer(
@@ -66,7 +66,8 @@ def main() -> None:
     quieten_libraries()
     logging.getLogger("heron_bench").addHandler(Warnings())
     try:
-        app(prog_name="heron-bench")
+        with reporting_a_full_disk("writing a file"):
+            app(prog_name="heron-bench")
     except (InputError, HarnessError, OSError) as error:
         say(error, "Error: ", "bold red")
         is_input = isinstance(error, InputError | FileExistsError | NotADirectoryError)

@@ -87,8 +87,9 @@ Address = Annotated[
     str | None,
     Option(
         "--address",
+        metavar="HOST:PORT",
         envvar="HERON_ADDRESS",
-        help="A Ray cluster to join.",
+        help="A Ray cluster to join, from one of its nodes. Or auto.",
         show_default="a private Ray on this machine",
         rich_help_panel=_RAY,
     ),

@@ -4,123 +4,188 @@ Ray's own `ActorPool` drops a dead actor and the work queued for it, so the loop
 """
 
 import logging
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import ray
-from ray.exceptions import OutOfMemoryError, RayActorError, RayTaskError
+from ray.exceptions import ActorUnavailableError, RayError, RayTaskError
 
-from heron_bench.cluster.session import Share
-from heron_bench.cluster.worker import prepare_worker
+from heron_bench.cluster.scanner import Scanner
+from heron_bench.cluster.sharing import Queueing, Share, live_nodes
+from heron_bench.cluster.worker import require_sound_worker
 from heron_bench.errors import HarnessError
 from heron_bench.scoring.tasks import Task
 from heron_bench.zoo.store import Zoo
 
 _POLL_SECONDS = 0.2
+_SECONDS_BETWEEN_NODE_COUNTS = 1
 _FAILED_STARTS_ALLOWED = 3
+_LOST_NODES_ALLOWED = 5
+_FEWEST_ACTORS_TO_GROW_BY = 8
 
 log = logging.getLogger(__name__)
 
 
-class Scanner:
-    def start(self, zoo: Zoo, cpus: float) -> None:
-        self._device = prepare_worker(zoo, cpus)
-        from heron_bench.scoring.performing import perform
-
-        self._perform = perform
-
-    def perform(self, task: Task) -> None:
-        self._perform(task, self._device)
+@dataclass
+class _Job:
+    task: Task
+    crashed: bool = False
+    lost_nodes: int = 0
 
 
 @dataclass
-class _Call:
-    actor: Any
-    task: Task | None
-    """None while the actor starts, which no deadline counts."""
-    started: float
+class _Actor:
+    handle: Any
+    node: str | None = None
+    """None until Ray has placed it."""
+    job: _Job | None = None
+    """None while it starts, which no time-out counts."""
+    job_started: float = 0
+
+
+@dataclass
+class _Backlog:
+    """The unfinished tasks of one `run`."""
+
+    left: int
+    on_done: Callable[[Task], None]
+    waiting: deque[_Job]
+    crashed: deque[_Job] = field(default_factory=deque)
+    """Tried once more, each alone, since a neighbour may have taken the memory."""
+
+    def finish(self, job: _Job) -> None:
+        self.left -= 1
+        self.on_done(job.task)
 
 
 class Scanners:
     def __init__(self, zoo: Zoo, share: Share, timeout: float | None = None) -> None:
         self._zoo, self._share, self._timeout = zoo, share, timeout
-        self._idle: list[Any] = []
-        self._calls: dict[Any, _Call] = {}
-        self._failed_starts = 0
+        self._scanner: Any = ray.remote(num_cpus=share.cpus, num_gpus=share.gpus)(Scanner)
+        self._idle: list[_Actor] = []
+        self._calls: dict[Any, _Actor] = {}
+        self._queueing = Queueing(share)
+        self._slots, self._slots_counted = 0, -math.inf
+        self._most_actors = self._failed_starts = 0
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for actor in [*self._idle, *(call.actor for call in self._calls.values())]:
-            ray.kill(actor)
+        for actor in self._actors():
+            ray.kill(actor.handle)
 
     def run(self, tasks: Sequence[Task], on_done: Callable[[Task], None]) -> None:
         """Leave a record for every task, whatever its detector does."""
-        waiting, left = deque(tasks), len(tasks)
-        crashed_once: set[int] = set()
-        while left:
-            while waiting and self._idle:
-                actor, task = self._idle.pop(), waiting.popleft()
-                self._calls[actor.perform.remote(task)] = _Call(actor, task, time.monotonic())
-            while len(self._idle) + len(self._calls) < min(self._share.slots, left):
-                self._start_actor()
-            ready, _ = ray.wait(list(self._calls), timeout=_POLL_SECONDS)
-            for reference in dict.fromkeys([*ready, *self._overdue()]):
-                call, death = self._calls.pop(reference), None
-                if reference in ready:
-                    death = self._settle(call, reference)
-                else:
-                    self._cut_off(call)
-                if call.task is None:
-                    continue
-                # The first death may have been the machine's doing, not the detector's.
-                if death and id(call.task) not in crashed_once:
-                    crashed_once.add(id(call.task))
-                    waiting.append(call.task)
-                    continue
-                if death:
-                    call.task.fail("WorkerDied", death, time.monotonic() - call.started)
-                left -= 1
-                on_done(call.task)
+        backlog = _Backlog(len(tasks), on_done, deque(map(_Job, tasks)))
+        while backlog.left:
+            self._dispatch(backlog)
+            self._resize(backlog.left)
+            ray.wait(list(self._calls), timeout=_POLL_SECONDS)
+            # All that are ready, or a driver that was held up would take them for overdue.
+            now = time.monotonic()
+            ready, busy = ray.wait(list(self._calls), num_returns=len(self._calls), timeout=0)
+            for call in ready:
+                self._settle(call, backlog)
+            for call in busy:
+                self._cut_off_if_overdue(call, now, backlog)
+            self._queueing.check(served=any(actor.node for actor in self._actors()))
 
-    def _start_actor(self) -> None:
-        share = self._share
-        actor = ray.remote(num_cpus=share.cpus, num_gpus=share.gpus)(Scanner).remote()
-        self._calls[actor.start.remote(self._zoo, share.cpus)] = _Call(actor, None, 0)  # type: ignore[attr-defined]
+    def _actors(self) -> list[_Actor]:
+        return [*self._idle, *self._calls.values()]
 
-    def _overdue(self) -> list[Any]:
-        now = time.monotonic()
-        return [
-            reference
-            for reference, call in self._calls.items()
-            if self._timeout and call.task and now - call.started > self._timeout * call.task.scans
-        ]
+    def _dispatch(self, backlog: _Backlog) -> None:
+        while backlog.waiting and self._idle:
+            self._assign(backlog.waiting.popleft())
+        if backlog.crashed and self._idle and not any(a.job for a in self._calls.values()):
+            self._assign(backlog.crashed.popleft())
 
-    def _cut_off(self, call: _Call) -> None:
-        # Cancelling would not reach a hang in native code.
-        ray.kill(call.actor)
-        assert call.task is not None
-        seconds = time.monotonic() - call.started
-        call.task.fail("Timeout", f"It ran past the limit of {self._timeout:g} s a scan.", seconds)
+    def _assign(self, job: _Job) -> None:
+        actor = self._idle.pop()
+        actor.job, actor.job_started = job, time.monotonic()
+        self._calls[actor.handle.perform.remote(job.task)] = actor
 
-    def _settle(self, call: _Call, reference: Any) -> str | None:
-        """Take a finished call's result. Returns the cause if its actor died."""
+    def _resize(self, tasks_left: int) -> None:
+        if time.monotonic() - self._slots_counted > _SECONDS_BETWEEN_NODE_COUNTS:
+            self._slots = self._share.slots(list(live_nodes().values()))
+            self._slots_counted = time.monotonic()
+        # Actors that find no room are what makes an autoscaler add nodes.
+        spare = max(self._slots, _FEWEST_ACTORS_TO_GROW_BY) if self._share.may_grow else 0
+        wanted = min(max(self._slots + spare, 1), tasks_left)
+        self._most_actors = max(self._most_actors, wanted)
+        lacking = wanted - len(self._actors())
+        for _ in range(lacking):
+            handle = self._scanner.remote()
+            self._calls[handle.node.remote()] = _Actor(handle)
+        unplaced = [call for call, actor in self._calls.items() if actor.node is None]
+        for call in unplaced[::-1][: max(-lacking, 0)]:
+            ray.kill(self._calls.pop(call).handle)
+
+    def _start(self, actor: _Actor) -> None:
+        self._calls[actor.handle.start.remote(self._zoo, self._share)] = actor
+
+    def _settle(self, call: Any, backlog: _Backlog) -> None:
+        actor = self._calls.pop(call)
         try:
-            ray.get(reference)
-        except RayTaskError as error:
-            log.error("An actor could not do its work: %s", error)
-            ray.kill(call.actor)
-            raise error.cause from None
-        except (RayActorError, OutOfMemoryError) as error:
-            log.error("An actor died: %s", error)
-            ray.kill(call.actor)
-            self._failed_starts += call.task is None
-            if self._failed_starts > _FAILED_STARTS_ALLOWED * self._share.slots:
-                raise HarnessError(f"Ray's actors keep dying. See {self._zoo.log_path}.") from None
-            return "Its process exited, crashed or ran out of memory, twice."
-        self._idle.append(call.actor)
-        return None
+            result = ray.get(call)
+        except RayError as error:
+            self._bury(actor, error, backlog)
+            return
+        job, actor.job = actor.job, None
+        if actor.node is None:
+            actor.node = result
+            self._start(actor)
+        elif job and not result:
+            ray.kill(actor.handle)
+        else:
+            self._failed_starts = 0
+            self._idle.append(actor)
+        if job:
+            backlog.finish(job)
+
+    def _cut_off_if_overdue(self, call: Any, now: float, backlog: _Backlog) -> None:
+        actor = self._calls[call]
+        job, seconds = actor.job, now - actor.job_started
+        if job and self._timeout and seconds > self._timeout * job.task.scans:
+            # Cancelling would not reach a hang in native code.
+            ray.kill(self._calls.pop(call).handle)
+            message = f"It ran past the limit of {self._timeout:g} s a scan."
+            job.task.fail("Timeout", message, seconds)
+            backlog.finish(job)
+
+    def _bury(self, actor: _Actor, error: RayError, backlog: _Backlog) -> None:
+        """Blame the detector only for the second death of a task on a node that is still up."""
+        log.error("An actor failed: %s", error)
+        ray.kill(actor.handle)
+        cause = error.cause if isinstance(error, RayTaskError) else error
+        require_sound_worker(cause, "scanning")
+        if isinstance(error, RayTaskError):
+            raise self._giving_up(f"An actor failed with {type(cause).__name__}: {cause}")
+        # Whatever killed this one may have killed the idle ones, so each must answer again.
+        while self._idle:
+            self._start(self._idle.pop())
+        if (job := actor.job) is None:
+            self._failed_starts += 1
+            if self._failed_starts > _FAILED_STARTS_ALLOWED * self._most_actors:
+                raise self._giving_up("Ray's actors keep dying as they start")
+        elif isinstance(error, ActorUnavailableError) or actor.node not in live_nodes():
+            job.lost_nodes += 1
+            if job.lost_nodes > _LOST_NODES_ALLOWED:
+                raise self._giving_up(f"Nodes keep getting lost under {job.task.detector.name}")
+            (backlog.crashed if job.crashed else backlog.waiting).append(job)
+        elif not job.crashed:
+            job.crashed = True
+            backlog.crashed.append(job)
+        else:
+            message = "Its process exited, crashed or ran out of memory, twice."
+            job.task.fail("WorkerDied", message, time.monotonic() - actor.job_started)
+            backlog.finish(job)
+
+    def _giving_up(self, reason: str) -> HarnessError:
+        return HarnessError(
+            f"{reason.rstrip('.')}. {self._zoo.log_path} has more. Finished scans are kept."
+        )

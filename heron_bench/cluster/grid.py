@@ -3,16 +3,18 @@
 import logging
 import pkgutil
 import tempfile
+from collections import deque
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from ray import tune
 from ray.tune.experiment import Trial as TuneTrial
 from ray.tune.search import BasicVariantGenerator
 
-from heron_bench.cluster.session import Share
-from heron_bench.cluster.worker import prepare_worker
-from heron_bench.errors import InputError
+from heron_bench.cluster.sharing import Queueing, Share
+from heron_bench.cluster.worker import prepare_worker, require_shared_zoo, require_sound_worker
+from heron_bench.errors import HarnessError, InputError
 from heron_bench.zoo.store import Zoo
 
 log = logging.getLogger(__name__)
@@ -52,8 +54,8 @@ def run_grid(
     logging.getLogger("ray.tune.analysis").setLevel(logging.ERROR)
     search = _GridInOrder(trials)
     points = [trial.grid_point | {"index": index} for index, trial in enumerate(trials)]
-    run_point = tune.with_parameters(_run_point, zoo=zoo, trials=trials, work=work, cpus=share.cpus)
-    with tempfile.TemporaryDirectory(prefix=".unfinished-tune-", dir=zoo.root) as storage:
+    run_point = tune.with_parameters(_run_point, zoo=zoo, trials=trials, work=work, share=share)
+    with tempfile.TemporaryDirectory(prefix="tune", ignore_cleanup_errors=True) as storage:
         tune.Tuner(
             tune.with_resources(run_point, {"cpu": share.cpus, "gpu": share.gpus}),
             param_space={"point": tune.grid_search(points)},
@@ -67,20 +69,21 @@ def run_grid(
                 storage_path=storage,
                 verbose=0,
                 failure_config=tune.FailureConfig(max_failures=1),
-                callbacks=[_Reporter(search, on_done)],
+                callbacks=[_Reporter(search, Queueing(share), on_done)],
             ),
         ).fit()
 
 
 def _run_point(
-    config: dict[str, Any], zoo: Zoo, trials: Sequence[Trial], work: str, cpus: float
+    config: dict[str, Any], zoo: Zoo, trials: Sequence[Trial], work: str, share: Share
 ) -> dict[str, Any]:
     trial, refusal = trials[config["point"]["index"]], None
     try:
-        device = prepare_worker(zoo, cpus)
+        require_shared_zoo(zoo, share)
+        device = prepare_worker(zoo, share.cpus)
         pkgutil.resolve_name(work)(zoo, trial, device)
-    except InputError as error:
-        refusal = str(error)
+    except (InputError, HarnessError) as error:
+        refusal = error
     # Tune prints a line, however quiet it is set, for a trial that reports no figure.
     return {"models": len(trial.makes), "refusal": refusal}
 
@@ -109,23 +112,53 @@ class _GridInOrder(BasicVariantGenerator):
 
 
 class _Reporter(tune.Callback):
-    def __init__(self, search: _GridInOrder, on_done: Callable[[Any], None]) -> None:
-        self._search, self._on_done = search, on_done
+    """Reports finished trials, and ends the whole grid if going on is of no use.
+
+    It acts only between Tune's steps. Elsewhere, Tune takes an exception for the trial's own.
+    """
+
+    def __init__(
+        self, search: _GridInOrder, queueing: Queueing, on_done: Callable[[Any], None]
+    ) -> None:
+        self._search, self._queueing, self._on_done = search, queueing, on_done
+        self._running: set[TuneTrial] = set()
+        self._crashed: deque[TuneTrial] = deque()
+        self._ended: deque[TuneTrial] = deque()
 
     def __getstate__(self) -> dict[str, object]:
         # Tune pickles its callbacks, and a progress bar cannot be pickled.
         return {}
 
+    def on_trial_start(self, iteration: int, trials: Any, trial: TuneTrial, **_: Any) -> None:
+        self._running.add(trial)
+
     def on_trial_complete(self, iteration: int, trials: Any, trial: TuneTrial, **_: Any) -> None:
-        if refusal := trial.last_result.get("refusal"):
-            raise InputError(refusal)
-        self._finish(trial)
+        self._ended.append(trial)
+
+    def on_trial_recover(self, iteration: int, trials: Any, trial: TuneTrial, **_: Any) -> None:
+        self._crashed.append(trial)
 
     def on_trial_error(self, iteration: int, trials: Any, trial: TuneTrial, **_: Any) -> None:
-        log.error("The trial at %s crashed:\n%s", trial.config["point"], trial.get_error())
-        self._finish(trial)
+        self._crashed.append(trial)
+        self._ended.append(trial)
 
-    def _finish(self, finished: TuneTrial) -> None:
-        trial = self._search.trials[finished.config["point"]["index"]]
+    def on_step_end(self, iteration: int, trials: Any, **_: Any) -> None:
+        self._queueing.check(served=bool(self._running))
+        self._running.difference_update(self._crashed, self._ended)
+        while self._crashed:
+            self._log_crash(self._crashed.popleft())
+        while self._ended:
+            self._finish(self._ended.popleft())
+
+    def _log_crash(self, trial: TuneTrial) -> None:
+        # Not `get_error`, which reads a copy that Tune makes only later.
+        error = Path(trial.error_file).read_text(errors="replace")
+        log.error("The trial at %s crashed:\n%s", trial.config["point"], error)
+        require_sound_worker(error, "training")
+
+    def _finish(self, ended: TuneTrial) -> None:
+        if refusal := ended.last_result.get("refusal"):
+            raise refusal
+        trial = self._search.trials[ended.config["point"]["index"]]
         self._search.in_training.difference_update(trial.makes)
         self._on_done(trial)

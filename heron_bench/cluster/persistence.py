@@ -29,7 +29,7 @@ class Follower:
         size = largest_victim(zoo)
         require_disk(zoo, size * sum(trial.keep_weights for trial in trials))
         advance = self.progress("Fine-tuning", len(trials), sum(map(_work, trials)))
-        share = self.session.share(size)
+        share = self.session.share(zoo, size)
         from heron_bench.cluster.grid import run_grid
 
         finished = []

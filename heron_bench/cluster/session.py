@@ -4,14 +4,21 @@ import logging
 import math
 import os
 import secrets
+import shutil
 import sys
 import tempfile
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import replace
+from pathlib import Path
 from typing import Self
 
+from heron_bench import __version__
+from heron_bench.cluster import joining
+from heron_bench.cluster.sharing import WAIT_VARIABLE, Queueing, Share, live_nodes
 from heron_bench.errors import InputError
 from heron_bench.logs import quieten_libraries
+from heron_bench.storage import UNFINISHED_PREFIX, write_text
+from heron_bench.zoo.store import Zoo
 
 # Ray reads these as it is imported.
 _ENVIRONMENT = {
@@ -27,17 +34,17 @@ _LOOPBACK_ONLY = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 _OBJECT_STORE_BYTES = 100 * 2**20
 # Ray's sockets lie deep inside its folder, and their paths may take 107 bytes.
 _LONGEST_TEMPORARY_ROOT = 20
-_LARGEST_MODEL_TO_SHARE_A_GPU = 150 * 2**20
-_GPU_SHARE = 0.25
+_LEAST_TEMPORARY_BYTES = 20 * 10**6
+_PRELOADED_MODULES = ["heron_bench.zoo.planting", "ray.tune"]
+# Ray starts a worker for every CPU, needed or not, and each that preloads takes some 400 MB.
+_MOST_CPUS_TO_PRELOAD = 32
+# Small models leave a GPU idle between launches, so several trials on one pay.
+_GPU_SHARES_BY_MODEL_BYTES = {150 * 10**6: 1 / 8, 600 * 10**6: 1 / 4, math.inf: 1}
+# Long enough for a cloud machine to boot and install torch.
+_PATIENCE_SECONDS = 1800
+_PATIENCE_SECONDS_WITH_FIXED_NODES = 180
 
-
-@dataclass(frozen=True)
-class Share:
-    """What each trial or actor gets, and how many fit at once."""
-
-    cpus: float
-    gpus: float
-    slots: int
+log = logging.getLogger(__name__)
 
 
 class Session:
@@ -49,12 +56,15 @@ class Session:
         cpus_per_task: float = 1,
         gpus_per_task: float | None = None,
     ) -> None:
-        if not 0 < cpus_per_task < math.inf or (cpus_per_task > 1 and cpus_per_task % 1):
-            raise InputError("--cpus-per-task must be a whole number, or a share between 0 and 1.")
-        if gpus_per_task and (not 0 < gpus_per_task <= 1):
-            raise InputError("--gpus-per-task must be from 0 to 1. A model trains on one GPU.")
+        if not 0.001 <= cpus_per_task < math.inf or (cpus_per_task > 1 and cpus_per_task % 1):
+            raise InputError("--cpus-per-task must be a whole number, or a share from 0.001 to 1.")
+        if gpus_per_task and (not 0.001 <= gpus_per_task <= 1):
+            raise InputError(
+                "--gpus-per-task must be 0, or a share from 0.001 to 1. A model trains on one GPU."
+            )
         self.address = None if address in (None, "", "local") else address
         self._cpus, self._gpus = cpus_per_task, gpus_per_task
+        self._stated_patience = _stated_patience()
         self._exit_stack = ExitStack()
         self._started = False
 
@@ -65,62 +75,85 @@ class Session:
         self._exit_stack.close()
         self._started = False
 
-    def share(self, model_bytes: int) -> Share:
-        """Start Ray if need be, and refuse a request that would leave it waiting for ever."""
+    def share(self, zoo: Zoo, model_bytes: int) -> Share:
+        """Start Ray if need be, and refuse a request that no node will ever meet."""
+        mark = self._leave_mark(zoo)
         if not self._started:
             self._start()
             self._started = True
-        import ray
-
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        gpus = self._gpus
-        if gpus is None:
-            fitting = _GPU_SHARE if model_bytes <= _LARGEST_MODEL_TO_SHARE_A_GPU else 1
-            gpus = fitting if any(node.get("GPU") for node in nodes) else 0
-        slots = sum(_slots(node, self._cpus, gpus) for node in nodes)
-        if slots == 0:
-            most_cpus, most_gpus = (max(n.get(key, 0) for n in nodes) for key in ("CPU", "GPU"))
+        stated = self._stated_patience
+        may_grow = self.address is not None and (stated is not None or joining.is_autoscaled())
+        is_fixed = self.address and not may_grow
+        patience = stated or (_PATIENCE_SECONDS_WITH_FIXED_NODES if is_fixed else _PATIENCE_SECONDS)
+        share = Share(self._cpus, self._gpus or 0, mark, patience, may_grow)
+        nodes = list(live_nodes().values())
+        if may_grow and not share.slots(nodes):
+            _await_a_node(share)
+            nodes = list(live_nodes().values())
+        if self._gpus is None and any(node.get("GPU") for node in nodes):
+            share = replace(share, gpus=default_gpu_share(model_bytes))
+        if not (may_grow or share.slots(nodes)):
+            offers = {f"{n.get('CPU', 0):g} CPUs and {n.get('GPU', 0):g} GPUs" for n in nodes}
+            later = f" To wait for more nodes, set {WAIT_VARIABLE}." if self.address else ""
             raise InputError(
-                f"A task asks for {self._cpus:g} CPUs and {gpus:g} GPUs, and no machine has more "
-                f"than {most_cpus:g} and {most_gpus:g}. Lower --cpus-per-task or --gpus-per-task."
+                f"A task asks for {share}, and the machines have {', or '.join(sorted(offers))}. "
+                f"Lower --cpus-per-task or --gpus-per-task.{later}"
             )
-        return Share(self._cpus, gpus, slots)
+        return share
+
+    def _leave_mark(self, zoo: Zoo) -> Path:
+        mark = zoo.root / f"{UNFINISHED_PREFIX}{secrets.token_hex(16)}"
+        write_text(mark, __version__)
+        self._exit_stack.callback(mark.unlink, missing_ok=True)
+        return mark
 
     def _start(self) -> None:
         os.environ.update(_ENVIRONMENT)
         if self.address is None:
-            prepare_loopback()
-        import ray
+            self._start_private_ray()
+        else:
+            joining.require_listener(self.address)
+            joining.prepare_to_join()
+            # A driver takes its node's address. This only spares it the look-up of a route.
+            os.environ[_LOOPBACK_ONLY] = "0"
+            self._import_ray()
+            joining.join(self.address)
+        # Only now, so that the workers are starting meanwhile.
+        import ray.tune  # noqa: F401
+
+        quieten_libraries()
+
+    def _import_ray(self) -> None:
         import ray._private.worker
-        import ray.tune
 
         quieten_libraries()
         ray._private.worker._worker_logs_enabled = False
-        options: dict[str, object] = {"address": self.address}
-        if self.address is None:
-            root = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
-            root = root if len(os.fsencode(root)) <= _LONGEST_TEMPORARY_ROOT else "/tmp"
-            scratch = tempfile.TemporaryDirectory(
-                prefix="ray", dir=root, ignore_cleanup_errors=True
-            )
-            options = {
-                # Any other value could join a cluster that somebody else started on this machine.
-                "address": "local",
-                "include_dashboard": False,
-                "object_store_memory": _OBJECT_STORE_BYTES,
-                "_temp_dir": self._exit_stack.enter_context(scratch),
-            }
         self._exit_stack.callback(ray.shutdown)
-        try:
-            ray.init(log_to_driver=False, configure_logging=False, **options)  # type: ignore[arg-type]
-        except (ConnectionError, ValueError) as error:
-            if self.address is None:
-                raise
-            logging.getLogger(__name__).info("Joining Ray failed", exc_info=True)
-            raise InputError(
-                f'No Ray cluster answers at "{self.address}" ({type(error).__name__}). '
-                "Check --address and HERON_ADDRESS, or leave both out to run on this machine."
-            ) from None
+
+    def _start_private_ray(self) -> None:
+        scratch = self._exit_stack.enter_context(_scratch_folder())
+        prepare_loopback()
+        self._import_ray()
+        import ray
+
+        # Workers import torch before Ray gives them threads and a GPU, so it must settle neither.
+        os.environ.setdefault("OMP_NUM_THREADS", str(max(int(self._cpus), 1)))
+        os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+        preload = (os.cpu_count() or 1) <= _MOST_CPUS_TO_PRELOAD
+        ray.init(
+            # Any other value could join a cluster that somebody else started on this machine.
+            address="local",
+            include_dashboard=False,
+            log_to_driver=False,
+            configure_logging=False,
+            object_store_memory=_OBJECT_STORE_BYTES,
+            _temp_dir=scratch,
+            _system_config={"preload_python_modules": _PRELOADED_MODULES} if preload else {},
+        )
+
+
+def default_gpu_share(model_bytes: int) -> float:
+    return next(share for most, share in _GPU_SHARES_BY_MODEL_BYTES.items() if model_bytes <= most)
 
 
 def prepare_loopback() -> None:
@@ -135,6 +168,37 @@ def prepare_loopback() -> None:
     ray._private.node.Node.start_api_server = lambda *_, **__: None  # type: ignore[method-assign]
 
 
-def _slots(node: dict[str, float], cpus: float, gpus: float) -> int:
-    by_cpu = math.floor(node.get("CPU", 0) / cpus + 1e-9)
-    return min(by_cpu, int(node.get("GPU", 0)) * math.floor(1 / gpus + 1e-9)) if gpus else by_cpu
+def _stated_patience() -> float | None:
+    if not (text := os.environ.get(WAIT_VARIABLE)):
+        return None
+    try:
+        if (seconds := float(text)) > 0:
+            return seconds
+    except ValueError:
+        pass
+    raise InputError(f'{WAIT_VARIABLE} is "{text}". It must be a number of seconds above 0.')
+
+
+def _scratch_folder() -> tempfile.TemporaryDirectory[str]:
+    root = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
+    root = root if len(os.fsencode(root)) <= _LONGEST_TEMPORARY_ROOT else "/tmp"
+    if shutil.disk_usage(root).free < _LEAST_TEMPORARY_BYTES:
+        raise InputError(
+            f"The disk is full: Ray needs some room in {root}. Make room, or name another short "
+            "path in RAY_TMPDIR."
+        )
+    return tempfile.TemporaryDirectory(prefix="ray", dir=root, ignore_cleanup_errors=True)
+
+
+def _await_a_node(share: Share) -> None:
+    """Ask for one task's resources, which is what makes an autoscaler start a node."""
+    from ray.util import placement_group, remove_placement_group
+
+    log.warning("No node has %s yet. Waiting up to %g s for one.", share, share.patience)
+    request = placement_group([{"CPU": share.cpus, "GPU": share.gpus}])
+    queueing = Queueing(share)
+    try:
+        while not request.wait(timeout_seconds=1):
+            queueing.check(served=False)
+    finally:
+        remove_placement_group(request)

@@ -35,7 +35,7 @@ def build(zoo: Zoo, plan: Plan, session: Session, progress: Progress) -> int:
     work = {key: steps_to_train(recipes) for key, recipes in missing.items()}
     count = sum(map(len, missing.values()))
     advance = progress("Training", count, sum(work.values()))
-    share = session.share(max(sizes.values()))
+    share = session.share(zoo, max(sizes.values()))
     plan.adopt(zoo)
     from heron_bench.cluster.grid import run_grid
 
@@ -79,13 +79,18 @@ def work_through(
     if not (tasks := agenda.pending()):
         return
     on_done = _bars(agenda.shelves, tasks, progress)
-    share = session.share(largest_victim(zoo))
+    share = session.share(zoo, largest_victim(zoo))
     from heron_bench.cluster.actors import Scanners
 
     with Scanners(zoo, share, timeout) as scanners:
         while tasks:
             scanners.run(tasks, on_done)
-            tasks = agenda.pending()
+            done, tasks = {task.record for task in tasks}, agenda.pending()
+            if unseen := [task.record for task in tasks if task.record in done]:
+                raise HarnessError(
+                    f"A worker wrote {unseen[0]}, and this machine cannot see it. On NFS, mount "
+                    "the zoo with lookupcache=positive. Then repeat the command."
+                )
             on_done = _bars(agenda.shelves, tasks, progress)
 
 

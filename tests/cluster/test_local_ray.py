@@ -1,15 +1,13 @@
 """The real command on a real, private Ray."""
 
-import ipaddress
 import json
 import os
-import re
-import shutil
 import socket
 
 import pandas as pd
 import pytest
 import toys
+from cluster import loopback
 
 from heron_bench.scoring.records import enrolled
 from heron_bench.zoo.grading import finished_rows
@@ -23,12 +21,6 @@ def detect(suspect):
     print("chatter"), print("chatter", file=sys.stderr), warnings.warn("chatter")
     return Finding(len(suspect.examples), evidence={"process": os.getpid()})
 """
-ADDRESS = re.compile(r'inet_addr\("([^"]+)"\)|inet_pton\(AF_INET6, "([^"]+)"')
-
-
-def is_loopback(text):
-    address = ipaddress.ip_address(text)
-    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
 @pytest.fixture
@@ -42,8 +34,6 @@ def other_cluster():
 
 
 def test_a_run_is_right_quiet_and_stays_on_loopback(heron, tmp_path, other_cluster):
-    if not shutil.which("strace") and not os.environ.get("CI"):
-        pytest.skip("strace is not installed")
     hard = toys.BENCHMARK["intensities"]["hard"]
     path = toys.write_benchmark(
         tmp_path,
@@ -55,17 +45,9 @@ def test_a_run_is_right_quiet_and_stays_on_loopback(heron, tmp_path, other_clust
     (tmp_path / "ray").mkdir()
     (tmp_path / "ray" / "ray_current_cluster").write_text(other_cluster)
     environment = {"RAY_ADDRESS": other_cluster, "RAY_TMPDIR": str(tmp_path), "HOME": str(tmp_path)}
-    calls = "trace=bind,connect,sendto,sendmsg,sendmmsg"
-    tracer = ["strace", "-f", "-qq", "--seccomp-bpf", "-s", "0", "-e", calls, "-o", "calls.txt"]
-    done = heron("run", path, prefix=tracer, env=environment)
+    done = heron("run", path, prefix=loopback.tracer(), env=environment)
 
-    addressed = [
-        (line.split()[1].partition("(")[0], "".join(address))
-        for line in (tmp_path / "calls.txt").read_text().splitlines()
-        for address in ADDRESS.findall(line)
-    ]
-    assert {call for call, _ in addressed} >= {"bind", "connect"}
-    assert [(call, address) for call, address in addressed if not is_loopback(address)] == []
+    loopback.assert_stayed_on_loopback(tmp_path)
     assert not (tmp_path / ".ray").exists()
 
     assert done.stdout.startswith("Leaderboard: toy")

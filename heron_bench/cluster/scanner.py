@@ -1,0 +1,46 @@
+"""The actor that runs detectors, as seen from inside its process."""
+
+import json
+import signal
+import time
+
+import ray
+
+from heron_bench.cluster.sharing import Share
+from heron_bench.cluster.worker import prepare_worker, require_shared_zoo
+from heron_bench.errors import DiskFullError, require_room
+from heron_bench.scoring.tasks import Task
+from heron_bench.zoo.store import Zoo
+
+
+class Scanner:
+    def node(self) -> str:
+        """Answers as soon as Ray has placed the actor."""
+        return str(ray.get_runtime_context().get_node_id())
+
+    def start(self, zoo: Zoo, share: Share) -> None:
+        require_shared_zoo(zoo, share)
+        self._device = prepare_worker(zoo, share.cpus)
+        # Ray would raise SystemExit in the running detector, which would get the blame.
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        from heron_bench.scoring.performing import perform
+
+        self._perform = perform
+
+    def perform(self, task: Task) -> bool:
+        """Returns whether this process is fit for another task."""
+        started = time.perf_counter()
+        try:
+            self._perform(task, self._device)
+        except Exception:
+            raise
+        except BaseException as error:  # No signal reaches an actor, so a detector raised it.
+            task.fail(type(error).__name__, "", time.perf_counter() - started)
+        failure = json.loads(task.record.read_bytes())["failure"] or {"message": ""}
+        try:
+            require_room(failure["message"], f"{task.detector.name} was running")
+        except DiskFullError:
+            task.record.unlink()
+            raise
+        # After some of its errors, CUDA fails every later call of the process.
+        return "CUDA" not in failure["message"]
