@@ -3,7 +3,8 @@
 import logging
 import os
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 # These libraries add a console handler of their own as they are imported.
@@ -15,6 +16,7 @@ _QUIET_ENVIRONMENT = {
     "DATASETS_VERBOSITY": "error",
 }
 _LIBRARIES = ("ray", "ray.tune", "transformers", "huggingface_hub", "datasets")
+_STANDARD_ERROR = 2
 
 
 def quieten_libraries() -> None:
@@ -29,6 +31,19 @@ def quieten_libraries() -> None:
         logger = logging.getLogger(name)
         logger.handlers.clear()
         logger.propagate = True
+
+
+@contextmanager
+def standard_error_discarded() -> Iterator[None]:
+    """Native code's too, which `redirect_stderr` does not reach."""
+    console = os.dup(_STANDARD_ERROR)
+    try:
+        with Path(os.devnull).open("wb") as nowhere:
+            os.dup2(nowhere.fileno(), _STANDARD_ERROR)
+        yield
+    finally:
+        os.dup2(console, _STANDARD_ERROR)
+        os.close(console)
 
 
 class _LogFile(logging.FileHandler):

@@ -6,6 +6,7 @@ import socket
 from urllib.parse import urlsplit
 
 from heron_bench.errors import InputError
+from heron_bench.logs import standard_error_discarded
 
 _SECONDS_TO_ANSWER = 10
 _REMEDY = "Check --address and HERON_ADDRESS, or leave both out to run on this machine."
@@ -40,7 +41,9 @@ def join(address: str) -> None:
     from ray.exceptions import AuthenticationError
 
     try:
-        ray.init(address, log_to_driver=False, configure_logging=False)
+        # Until it has joined, Ray's native code logs to the console.
+        with standard_error_discarded():
+            ray.init(address, log_to_driver=False, configure_logging=False)
     except AuthenticationError:
         raise InputError(
             f'The Ray cluster at "{address}" needs its token. Put it in RAY_AUTH_TOKEN or '
@@ -55,11 +58,9 @@ def join(address: str) -> None:
 
 
 def prepare_to_join() -> None:
-    """Ray reads these as it is imported."""
-    # Each try at a port that is not Ray's takes seconds.
-    os.environ.setdefault("RAY_NUM_REDIS_GET_RETRIES", "2")
-    # Until it has joined, Ray's native code logs to the console.
-    os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
+    """Shorten Ray's quarter of an hour at a port that is not Ray's. Call it before the import."""
+    os.environ.setdefault("RAY_NUM_REDIS_GET_RETRIES", "1")
+    os.environ.setdefault("RAY_py_gcs_connect_timeout_s", str(_SECONDS_TO_ANSWER))
 
 
 def is_autoscaled() -> bool:

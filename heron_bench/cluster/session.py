@@ -7,9 +7,11 @@ import secrets
 import shutil
 import sys
 import tempfile
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from types import ModuleType
 from typing import Self
 
 from heron_bench import __version__
@@ -116,26 +118,18 @@ class Session:
             joining.prepare_to_join()
             # A driver takes its node's address. This only spares it the look-up of a route.
             os.environ[_LOOPBACK_ONLY] = "0"
-            self._import_ray()
+            self._exit_stack.callback(_quiet_ray().shutdown)
             joining.join(self.address)
         # Only now, so that the workers are starting meanwhile.
         import ray.tune  # noqa: F401
 
         quieten_libraries()
 
-    def _import_ray(self) -> None:
-        import ray._private.worker
-
-        quieten_libraries()
-        ray._private.worker._worker_logs_enabled = False
-        self._exit_stack.callback(ray.shutdown)
-
     def _start_private_ray(self) -> None:
         scratch = self._exit_stack.enter_context(_scratch_folder())
         prepare_loopback()
-        self._import_ray()
-        import ray
-
+        ray = _quiet_ray()
+        self._exit_stack.enter_context(_ending_all_of(ray))
         # Workers import torch before Ray gives them threads and a GPU, so it must settle neither.
         os.environ.setdefault("OMP_NUM_THREADS", str(max(int(self._cpus), 1)))
         os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
@@ -166,6 +160,33 @@ def prepare_loopback() -> None:
 
     # The API server asks cloud metadata addresses about the machine, even with no dashboard.
     ray._private.node.Node.start_api_server = lambda *_, **__: None  # type: ignore[method-assign]
+
+
+def _quiet_ray() -> ModuleType:
+    import ray._private.worker
+
+    quieten_libraries()
+    ray._private.worker._worker_logs_enabled = False
+    return ray
+
+
+@contextmanager
+def _ending_all_of(ray: ModuleType) -> Iterator[None]:
+    """Ray's own shutdown misses the processes that are still starting."""
+    import psutil
+
+    driver = psutil.Process()
+    earlier = set(driver.children(recursive=True))
+    try:
+        yield
+    finally:
+        started = set(driver.children(recursive=True)) - earlier
+        try:
+            ray.shutdown()
+        finally:
+            for process in started:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
 
 
 def _stated_patience() -> float | None:

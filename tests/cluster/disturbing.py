@@ -12,9 +12,9 @@ MARK = "suspect.model.classifier.bias[0].item()"
 """An expression that tells the toy models apart, from inside a detector."""
 
 
-def wait_until(condition, command=None):
+def wait_until(condition, command=None, seconds=SECONDS_ALLOWED):
     """Returns the condition's first true value. The command must stay running until then."""
-    deadline = time.monotonic() + SECONDS_ALLOWED
+    deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert command is None or command.poll() is None, command.stderr.read()
         assert time.monotonic() < deadline
@@ -33,9 +33,9 @@ def finish(command, status=0):
 def the_error(said):
     """The one message, with nothing but progress and warnings beside it."""
     expected = ("Warning: ", "Training", "Trained", "Nothing to train", "Scanning", "Fine-tuning")
-    (error,) = [line for line in said.splitlines() if not line.startswith(expected)]
-    assert error.startswith("Error: ")
-    return error
+    lines = [line for line in said.splitlines() if not line.startswith(expected)]
+    assert [line[:7] for line in lines] == ["Error: "], said
+    return lines[0]
 
 
 def wait_for_the_end_of(processes):
@@ -46,7 +46,8 @@ def wait_for_the_end_of(processes):
             return True
 
     assert processes
-    wait_until(lambda: all(map(has_ended, processes)))
+    # Abandoned parts of Ray would end by themselves after a minute.
+    wait_until(lambda: all(map(has_ended, processes)), seconds=40)
 
 
 def answers(zoo):

@@ -109,13 +109,22 @@ def test_ctrl_c_exits_130_keeps_finished_models_and_leaves_nothing_running(launc
     children, kept = psutil.Process(command.pid).children(recursive=True), write_times(built)
     os.killpg(command.pid, signal.SIGINT)
     finish(command, status=130)
-    # Not `wait_for_the_end_of`: abandoned agents end by themselves after a minute.
-    _, left = psutil.wait_procs(children, timeout=20)
-    assert [child for child in left if child.status() != psutil.STATUS_ZOMBIE] == []
+    wait_for_the_end_of(children)
 
     toys.build(tmp_path / "toy.yaml", built)
     assert answers(built) == undisturbed
     assert write_times(built).items() > kept.items()
+
+
+def test_ctrl_c_while_ray_starts_leaves_nothing_running(launch, built):
+    command = launch("score", "--detector", "always")
+    driver = psutil.Process(command.pid)
+    # Once Ray's own children appear, which it has not yet taken note of.
+    wait_until(lambda: len(driver.children(recursive=True)) > len(driver.children()), command)
+    children = driver.children(recursive=True)
+    os.killpg(command.pid, signal.SIGINT)
+    finish(command, status=130)
+    wait_for_the_end_of(children)
 
 
 def test_a_second_command_is_refused_and_a_killed_one_resumes_in_a_copy(launch, built, tmp_path):
@@ -176,9 +185,9 @@ def test_a_full_disk_gives_one_message_and_is_nobody_s_failure(launch, built, sm
         assert leftovers(zoo) == []
         return error
 
-    # It fills up after the command has checked for room.
+    # It fills up after the command has checked for room, and left its mark for the workers.
     command = launch("zoo", "build", "toy.yaml", "--zoo", zoo.root)
-    wait_until(lambda: logged_workers(zoo), command)
+    wait_until(lambda: [f for f in zoo.root.glob(".unfinished-*") if not f.suffix], command)
     command.send_signal(signal.SIGSTOP)
     fill(small_disk, leaving=2**15)
     command.send_signal(signal.SIGCONT)

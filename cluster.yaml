@@ -1,0 +1,85 @@
+# A Ray cluster on AWS: a CPU head, up to eight GPU workers on demand, and one shared zoo.
+# Fill in each REPLACE-ME, then run `ray up cluster.yaml` in a clone. See docs/clusters.md.
+cluster_name: heron-bench
+max_workers: 8
+idle_timeout_minutes: 5
+
+# `ray up` makes a token on your machine and copies it to every node.
+auth_mode: token
+auth:
+  ssh_user: ubuntu
+
+provider:
+  type: aws
+  region: us-west-2
+  cache_stopped_nodes: false
+
+head_node_type: head
+available_node_types:
+  head:
+    # The head runs the command alone. Trials and scans go to the workers.
+    resources: {CPU: 0}
+    node_config:
+      <<: &machine
+        # Ubuntu 24.04 with NVIDIA's driver, such as AWS's Deep Learning Base GPU image.
+        ImageId: ami-REPLACE-ME
+        # It must admit SSH from you, and everything between its own members, the EFS included.
+        SecurityGroupIds: [sg-REPLACE-ME]
+        BlockDeviceMappings:
+          - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 150, VolumeType: gp3, Encrypted: true}}
+      InstanceType: m6i.xlarge
+  gpu:
+    min_workers: 0
+    max_workers: 8
+    resources: {CPU: 8, GPU: 1}
+    node_config:
+      <<: *machine
+      InstanceType: g6.2xlarge
+
+# The package comes from this clone. It is not on PyPI.
+file_mounts:
+  ~/heron-bench/heron_bench: heron_bench
+  ~/heron-bench/benchmarks: benchmarks
+  ~/heron-bench/pyproject.toml: pyproject.toml
+  ~/heron-bench/constraints.txt: constraints.txt
+  ~/heron-bench/README.md: README.md
+  ~/heron-bench/LICENSE: LICENSE
+rsync_exclude: ["**/__pycache__"]
+
+initialization_commands:
+  # A new machine is still installing its own updates.
+  - sudo cloud-init status --wait || true
+  - sudo apt-get update && sudo apt-get -o DPkg::Lock::Timeout=600 install -y nfs-common python3-venv
+  # Without lookupcache, a node may not see another's new file for a minute.
+  - >-
+    sudo mkdir -p /mnt/heron && (mountpoint -q /mnt/heron ||
+    sudo mount -t nfs4 -o nfsvers=4.1,hard,noresvport,lookupcache=positive
+    fs-REPLACE-ME.efs.us-west-2.amazonaws.com:/ /mnt/heron) && sudo chown ubuntu /mnt/heron
+
+setup_commands:
+  - python3 -m venv ~/venv
+  - >-
+    ~/venv/bin/pip install --constraint ~/heron-bench/constraints.txt
+    ~/heron-bench 'ray[default]==2.61.0' boto3
+  # A quarter of a GPU fits victims up to RoBERTa-base. Use 0.125 for small ones, and 1 for larger.
+  - |
+    printf 'export %s\n' > ~/.heron-env \
+      'PATH=~/venv/bin:$PATH' \
+      HERON_ADDRESS=auto \
+      HERON_ZOO=/mnt/heron/zoo \
+      HERON_CPUS_PER_TASK=1 \
+      HERON_GPUS_PER_TASK=0.25 \
+      HERON_WAIT_SECONDS=1800 \
+      RAY_USAGE_STATS_ENABLED=0
+  - grep -qs heron-env ~/.bashrc || echo '. ~/.heron-env' >> ~/.bashrc
+head_setup_commands: []
+worker_setup_commands: []
+
+head_start_ray_commands:
+  - ray stop
+  - >-
+    ulimit -n 65536; ray start --head --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml
+    --include-dashboard=false --dashboard-host=127.0.0.1 --disable-usage-stats
+worker_start_ray_commands:
+  - ray stop
+  - ulimit -n 65536; ray start --address=$RAY_HEAD_IP:6379 --disable-usage-stats
