@@ -94,7 +94,7 @@ def test_a_run_wakes_an_autoscaled_cluster_and_spreads_over_its_gpus(
     loopback.assert_stayed_on_loopback(tmp_path)
 
 
-def test_a_build_outlives_a_killed_trial_and_gives_up_without_gpu_nodes(
+def test_a_build_outlives_a_killed_trial_and_a_lost_node_but_not_its_last_gpu(
     cluster, launch, built, tmp_path
 ):
     undisturbed = forget_models(built)
@@ -106,8 +106,11 @@ def test_a_build_outlives_a_killed_trial_and_gives_up_without_gpu_nodes(
     command = launch(*arguments, env=environment, program=("-c", IMPATIENT))
     ((trial, node, _),) = wait_until(lambda: logged_workers(built), command)
     os.kill(trial, signal.SIGKILL)
-    wait_for_another_model(built, command)
+    wait_until(lambda: len(logged_workers(built)) == 2, command)
     cluster.lose(node)
+    replacement = cluster.add()
+    wait_for_another_model(built, command)
+    cluster.lose(replacement)
     wait_until(lambda: cluster.live_workers() == 1)
     kept = write_times(built)
     (tmp_path / "hurry").touch()
