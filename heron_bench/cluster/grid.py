@@ -15,6 +15,7 @@ from ray.tune.search import BasicVariantGenerator
 from heron_bench.cluster.sharing import Queueing, Share
 from heron_bench.cluster.worker import prepare_worker, require_shared_zoo, require_sound_worker
 from heron_bench.errors import HarnessError, InputError
+from heron_bench.logs import quieten_libraries
 from heron_bench.zoo.store import Zoo
 
 log = logging.getLogger(__name__)
@@ -50,6 +51,7 @@ def run_grid(
     The grid is spelled out point by point, because only its unfinished points are run. Progress
     is kept by the zoo's own records, so Tune's state is thrown away.
     """
+    quieten_libraries()
     # It would warn, once a trial, that there are no result files.
     logging.getLogger("ray.tune.analysis").setLevel(logging.ERROR)
     search = _GridInOrder(trials)

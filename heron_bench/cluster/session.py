@@ -38,8 +38,9 @@ _OBJECT_STORE_BYTES = 100 * 2**20
 _LONGEST_TEMPORARY_ROOT = 20
 _LEAST_TEMPORARY_BYTES = 20 * 10**6
 _PRELOADED_MODULES = ["heron_bench.zoo.planting", "ray.tune"]
-# Ray starts a worker for every CPU, needed or not, and each that preloads takes some 400 MB.
-_MOST_CPUS_TO_PRELOAD = 32
+# Ray starts a worker for every CPU, needed or not. With few CPUs their imports slow the driver
+# down, and with many they take too much memory.
+_CPU_COUNTS_TO_PRELOAD = range(4, 33)
 # Small models leave a GPU idle between launches, so several trials on one pay.
 _GPU_SHARES_BY_MODEL_BYTES = {150 * 10**6: 1 / 8, 600 * 10**6: 1 / 4, math.inf: 1}
 # Long enough for a cloud machine to boot and install torch.
@@ -120,20 +121,16 @@ class Session:
             os.environ[_LOOPBACK_ONLY] = "0"
             self._exit_stack.callback(_quiet_ray().shutdown)
             joining.join(self.address)
-        # Only now, so that the workers are starting meanwhile.
-        import ray.tune  # noqa: F401
-
-        quieten_libraries()
 
     def _start_private_ray(self) -> None:
         scratch = self._exit_stack.enter_context(_scratch_folder())
         prepare_loopback()
         ray = _quiet_ray()
         self._exit_stack.enter_context(_ending_all_of(ray))
-        # Workers import torch before Ray gives them threads and a GPU, so it must settle neither.
+        # A worker may import torch before it is given threads and a GPU, and must fix neither then.
         os.environ.setdefault("OMP_NUM_THREADS", str(max(int(self._cpus), 1)))
         os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
-        preload = (os.cpu_count() or 1) <= _MOST_CPUS_TO_PRELOAD
+        preload = os.cpu_count() in _CPU_COUNTS_TO_PRELOAD
         ray.init(
             # Any other value could join a cluster that somebody else started on this machine.
             address="local",
