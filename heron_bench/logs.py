@@ -2,6 +2,9 @@
 
 import logging
 import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 # These libraries add a console handler of their own as they are imported.
@@ -13,6 +16,7 @@ _QUIET_ENVIRONMENT = {
     "DATASETS_VERBOSITY": "error",
 }
 _LIBRARIES = ("ray", "ray.tune", "transformers", "huggingface_hub", "datasets")
+_STANDARD_ERROR = 2
 
 
 def quieten_libraries() -> None:
@@ -29,8 +33,33 @@ def quieten_libraries() -> None:
         logger.propagate = True
 
 
+@contextmanager
+def standard_error_discarded() -> Iterator[None]:
+    """Native code's too, which `redirect_stderr` does not reach."""
+    console = os.dup(_STANDARD_ERROR)
+    try:
+        with Path(os.devnull).open("wb") as nowhere:
+            os.dup2(nowhere.fileno(), _STANDARD_ERROR)
+        yield
+    finally:
+        os.dup2(console, _STANDARD_ERROR)
+        os.close(console)
+
+
+class _LogFile(logging.FileHandler):
+    """Drops the lines that a full disk has no room for, where logging would print a traceback."""
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        if not isinstance(sys.exception(), OSError):
+            super().handleError(record)
+
+    def close(self) -> None:
+        with suppress(OSError):
+            super().close()
+
+
 def log_to(path: Path) -> logging.Handler:
-    handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+    handler = _LogFile(path, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(logging.Formatter("%(asctime)s %(process)d %(name)s: %(message)s"))
     logging.getLogger().addHandler(handler)
     logging.getLogger("heron_bench").setLevel(logging.INFO)
