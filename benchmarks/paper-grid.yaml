@@ -13,5 +13,4 @@ replicates: 3
 calibration: {models: 100}
 references: 3
 detectors: [heron, dbs, piccolo, meta, mntd, distance, always]
-precision: bfloat16
 seed: 0

@@ -19,5 +19,4 @@ calibration:
   epochs: 3
 references: 3
 detectors: [heron, dbs, piccolo, meta, mntd, distance, always]
-precision: bfloat16
 seed: 0

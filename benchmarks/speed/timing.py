@@ -96,17 +96,20 @@ class Stage:
         wait()
         return (time.perf_counter() - start) / repeats
 
-    def race(self, contenders: dict[str, Callable[[], float]], unit: str) -> dict[str, float]:
+    def race(
+        self, contenders: dict[str, Callable[[], float]], unit: str, is_warm: bool = False
+    ) -> dict[str, float]:
         """Each returns its time. They take turns, so that a busy moment hits them alike."""
         times = {name: [] for name in contenders}
-        for _ in range(self._rounds + 1):
+        for _ in range(self._rounds + (not is_warm)):
             for name, measure in contenders.items():
                 # Only heron-bench pays for repeatable results on a GPU.
                 is_strict = self.device == "cuda" and name.startswith(OURS)
                 torch.use_deterministic_algorithms(is_strict, warn_only=True)
                 times[name].append(measure())
-        # The first round warms up.
-        medians = {name: statistics.median(rounds[1:]) for name, rounds in times.items()}
+        medians = {
+            name: statistics.median(rounds[-self._rounds :]) for name, rounds in times.items()
+        }
         best_other = min(median for name, median in medians.items() if not name.startswith(OURS))
         for name, median in medians.items():
             print(f"{name:32} {median:9.2f} {unit} {best_other / median:6.2f}x", flush=True)

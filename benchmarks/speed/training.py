@@ -1,4 +1,4 @@
-"""Training one model: heron-bench's loop against transformers.Trainer, on the same rows."""
+"""Loading, training and saving one model: heron-bench's loop against transformers.Trainer."""
 
 import tempfile
 from functools import partial
@@ -40,26 +40,27 @@ def main() -> None:
     stage, steps = timing.Stage(arguments), arguments.steps
     rows = plain_trainer.rows(stage.sequences, stage.corpus.train.labels)
 
-    def theirs(precision: str) -> float:
+    def theirs(precision: str, steps: int, scratch: str) -> None:
         model = stage.new_model()
         settings = {"learning_rate": reference_rate(model.config.hidden_size), "max_steps": steps}
-        with tempfile.TemporaryDirectory() as scratch:
-            runner = plain_trainer.trainer(
-                model, stage.tokenizer, rows, scratch, precision, **settings
-            )
-            return 1000 * stage.seconds(runner.train) / steps
+        plain_trainer.trainer(model, stage.tokenizer, rows, scratch, precision, **settings).train()
+        model.save_pretrained(scratch)
 
-    def ours(precision: str) -> float:
-        work = partial(stage.train, stage.new_model(), steps, precision=precision)
-        return 1000 * stage.seconds(work) / steps
+    def ours(precision: str, steps: int, scratch: str) -> None:
+        stage.train(stage.new_model(), steps, precision=precision).save_pretrained(scratch)
+
+    def seconds(work, precision: str, steps: int) -> float:
+        with tempfile.TemporaryDirectory() as scratch:
+            return stage.seconds(partial(work, precision, steps, scratch))
 
     contenders = {}
     for precision in arguments.precisions:
-        contenders[f"Trainer, {precision}"] = partial(theirs, precision)
-        contenders[f"{timing.OURS}, {precision}"] = partial(ours, precision)
-    medians = stage.race(contenders, "ms a step")
-    if milliseconds := medians.get(f"{timing.OURS}, bfloat16"):
-        rate, peak = 1000 * operations_in_a_step(stage) / milliseconds, peak_rate(stage)
+        for name, work in ("Trainer", theirs), (timing.OURS, ours):
+            seconds(work, precision, steps=1 + steps // 20)  # Warms up.
+            contenders[f"{name}, {precision}"] = partial(seconds, work, precision, steps)
+    medians = stage.race(contenders, f"s for {steps} steps", is_warm=True)
+    if taken := medians.get(f"{timing.OURS}, bfloat16"):
+        rate, peak = steps * operations_in_a_step(stage) / taken, peak_rate(stage)
         print(f"{rate / peak:.0%} of the {peak / 1e9:,.0f} GFLOP/s of one large bfloat16 product")
 
 

@@ -62,7 +62,7 @@ def baseline(folder: Path, data_dir: Path | None, gpus: float | None) -> None:
     points = [(trial.corpus, recipe) for trial in plan.trials for recipe in trial.recipes]
     points.sort(key=lambda point: -point[1].steps)
     with Session(gpus_per_task=gpus) as session:
-        share = session.share(weights_size(plan.victims[0].folder))
+        share = session.share(Zoo(folder / "zoo"), weights_size(plan.victims[0].folder))
         from ray import cloudpickle, tune
 
         cloudpickle.register_pickle_by_value(plain_trainer)

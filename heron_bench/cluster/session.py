@@ -37,10 +37,6 @@ _OBJECT_STORE_BYTES = 100 * 2**20
 # Ray's sockets lie deep inside its folder, and their paths may take 107 bytes.
 _LONGEST_TEMPORARY_ROOT = 20
 _LEAST_TEMPORARY_BYTES = 20 * 10**6
-_PRELOADED_MODULES = ["heron_bench.zoo.planting", "ray.tune"]
-# Ray starts a worker for every CPU, needed or not. With few CPUs their imports slow the driver
-# down, and with many they take too much memory.
-_CPU_COUNTS_TO_PRELOAD = range(4, 33)
 # Small models leave a GPU idle between launches, so several trials on one pay.
 _GPU_SHARES_BY_MODEL_BYTES = {150 * 10**6: 1 / 8, 600 * 10**6: 1 / 4, math.inf: 1}
 # Long enough for a cloud machine to boot and install torch.
@@ -127,10 +123,6 @@ class Session:
         prepare_loopback()
         ray = _quiet_ray()
         self._exit_stack.enter_context(_ending_all_of(ray))
-        # A worker may import torch before it is given threads and a GPU, and must fix neither then.
-        os.environ.setdefault("OMP_NUM_THREADS", str(max(int(self._cpus), 1)))
-        os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
-        preload = os.cpu_count() in _CPU_COUNTS_TO_PRELOAD
         ray.init(
             # Any other value could join a cluster that somebody else started on this machine.
             address="local",
@@ -139,7 +131,6 @@ class Session:
             configure_logging=False,
             object_store_memory=_OBJECT_STORE_BYTES,
             _temp_dir=scratch,
-            _system_config={"preload_python_modules": _PRELOADED_MODULES} if preload else {},
         )
 
 

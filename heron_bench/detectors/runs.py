@@ -1,6 +1,7 @@
 """Several searches for a trigger's embeddings, sharing their passes through one model."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from torch.nn import functional
 from heron_bench.detectors.slots import SlottedTexts
 from heron_bench.models.classifier import Classifier
 from heron_bench.models.graphs import Graphs
+from heron_bench.models.matmul import all_products_through_onednn
 
 
 class Row(NamedTuple):
@@ -54,25 +56,26 @@ class Runs:
         embedder: Classifier | None = None,
     ) -> None:
         """Texts are cut to `length`, slots included. `embedder` lends its word embeddings."""
-        self._classifier, self._graphs = classifier, Graphs(classifier)
+        self._graphs = Graphs(classifier)
         runs, labels = torch.tensor([(row.run, row.label) for row in rows]).T.to(classifier.device)
         membership = functional.one_hot(runs).to(classifier.model.dtype)
         shares = (membership / membership.sum(0)).T
         self._passes = []
         for part in classifier.passes([min(len(row.sequence) + slots, length) for row in rows]):
             sequences, starts, *_ = zip(*(rows[index] for index in part), strict=True)
-            texts = SlottedTexts(sequences, starts, slots, length, embedder or classifier)
+            texts = SlottedTexts(sequences, starts, slots, length, classifier, embedder)
             self._passes.append(_Pass(texts, runs[part], labels[part], shares[:, part]))
 
     def evaluate(self, triggers: Tensor) -> Evaluation:
         """`triggers` is (runs, slots, width)."""
-        return Evaluation(*self._graphs.run(self._evaluate, triggers))
+        with all_products_through_onednn() if triggers.is_cpu else nullcontext():
+            return Evaluation(*self._graphs.run(self._evaluate, triggers))
 
     def _evaluate(self, triggers: Tensor) -> tuple[Tensor, ...]:
         totals = []
         for part in self._passes:
             embedded = triggers[part.runs].requires_grad_()
-            logits = self._classifier(part.texts.batch, part.texts.fill(embedded))
+            logits = part.texts.logits(embedded)
             losses = functional.cross_entropy(logits, part.labels, reduction="none")
             (gradients,) = torch.autograd.grad(losses.sum(), embedded)
             hits = (logits.argmax(-1) == part.labels).to(losses.dtype)

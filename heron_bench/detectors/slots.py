@@ -9,6 +9,7 @@ from transformers import PreTrainedTokenizerBase
 
 from heron_bench.models.batches import Batch
 from heron_bench.models.classifier import Classifier
+from heron_bench.models.encoder import encode, enter
 
 
 def text_span(tokenizer: PreTrainedTokenizerBase) -> tuple[int, int]:
@@ -27,10 +28,12 @@ class SlottedTexts:
         slots: int,
         length: int,
         classifier: Classifier,
+        embedder: Classifier | None = None,
     ) -> None:
         """Open `slots` places at each text's index in `starts`, and cut the text to `length`.
 
-        An index past a text's end leaves masked padding in between.
+        An index past a text's end leaves masked padding in between. `embedder` lends its word
+        embeddings. The weights must not change afterwards.
         """
         # A decoder's head looks for its last token that is not padding.
         placeholder = 0 if classifier.pad_id else 1
@@ -42,8 +45,20 @@ class SlottedTexts:
             is_slot += [False] * len(before) + [True] * slots + [False] * len(after)
         self.batch = Batch.pack(ids, classifier.device, positions)
         self._slot_tokens = torch.from_numpy(np.flatnonzero(is_slot)).to(classifier.device)
-        self._words = classifier.embed(self.batch.ids).detach()
+        self._classifier = classifier
+        with torch.no_grad():
+            self._words = (embedder or classifier).embed(self.batch.ids)
+            if encoder := classifier.encoder:
+                self._entry = enter(encoder, self.batch, self._words)
 
-    def fill(self, triggers: Tensor) -> Tensor:
-        """The batch's word embeddings with `triggers`, (texts, slots, width), in its slots."""
-        return self._words.index_copy(0, self._slot_tokens, triggers.flatten(0, 1))
+    def logits(self, triggers: Tensor) -> Tensor:
+        """With `triggers`, (texts, slots, width), in the slots."""
+        slots, words = self._slot_tokens, triggers.flatten(0, 1)
+        if (encoder := self._classifier.encoder) is None:
+            return self._classifier(self.batch, self._words.index_copy(0, slots, words))
+        # Until attention mixes them, the other tokens are the same at every step.
+        changed = enter(encoder, self.batch, words, slots)
+        entry = [
+            old.index_copy(0, slots, new) for old, new in zip(self._entry, changed, strict=True)
+        ]
+        return encoder.head(encode(encoder, self.batch, *entry).unsqueeze(1))

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from heron_bench.models.architectures import find_encoder
 from heron_bench.models.batches import Batch, TokenIds
-from heron_bench.models.encoder import encode
+from heron_bench.models.encoder import encode, enter
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -45,7 +45,8 @@ class Classifier:
     def states(self, batch: Batch, words: Tensor | None = None) -> Tensor:
         """What the head of a supported encoder reads, (texts, features)."""
         assert self.encoder is not None
-        return encode(self.encoder, batch, self.embed(batch.ids) if words is None else words)
+        words = self.embed(batch.ids) if words is None else words
+        return encode(self.encoder, batch, *enter(self.encoder, batch, words))
 
     def embed(self, ids: Tensor) -> Tensor:
         """Raw word embeddings, as the model's first layer yields them."""

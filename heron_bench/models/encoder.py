@@ -17,19 +17,37 @@ from heron_bench.models.matmul import linear
 _DROPOUT_LEVELS = 2**16
 
 
-def encode(encoder: Encoder, batch: Batch, words: Tensor) -> Tensor:
-    """From word embeddings, (tokens, width), to each text's first state, (texts, features)."""
-    hidden = words + encoder.positions(_position_ids(encoder, batch))
+def enter(
+    encoder: Encoder, batch: Batch, words: Tensor, tokens: Tensor | None = None
+) -> tuple[Tensor, ...]:
+    """From word embeddings, (tokens, width), all that a token decides alone. It goes to `encode`.
+
+    With `tokens`, the words and the results are for those of the batch's tokens only.
+    """
+    positions = _position_ids(encoder, batch)
+    hidden = words + encoder.positions(positions if tokens is None else positions[tokens])
     if encoder.token_types is not None:
         hidden = hidden + encoder.token_types.weight[0]
-    layout = batch.layout
-    hidden = functional.pad(encoder.norm(hidden), (0, 0, 0, layout.size - len(hidden)))
+    hidden = encoder.norm(hidden)
+    if tokens is None:
+        hidden = functional.pad(hidden, (0, 0, 0, batch.layout.size - len(hidden)))
     hidden = dropout(hidden, encoder.dropout)
     if encoder.projection is not None:
         hidden = _apply(encoder.projection, hidden)
+    first, *later = encoder.layers
+    return (hidden, _project(first, hidden)) if later else (hidden,)
+
+
+def encode(
+    encoder: Encoder, batch: Batch, hidden: Tensor, projected: Tensor | None = None
+) -> Tensor:
+    """Each text's first state, (texts, features)."""
+    layout = batch.layout
     *early, last = encoder.layers
     for layer in early:
-        hidden = _feed_forward(layer, hidden, _attend(layer, layout.shared_rows, hidden))
+        projected = _project(layer, hidden) if projected is None else projected
+        hidden = _feed_forward(layer, hidden, _attend(layer, layout.shared_rows, projected))
+        projected = None
     first = hidden.index_select(0, layout.starts)
     return _feed_forward(last, first, _attend_from_first(last, layout.row_per_text, hidden, first))
 
@@ -64,20 +82,24 @@ def _position_ids(encoder: Encoder, batch: Batch) -> Tensor:
     return torch.where(is_pad, pad_id, batch.positions - skipped + pad_id + 1)
 
 
-def _attend(layer: Layer, grid: Grid, hidden: Tensor) -> Tensor:
+def _project(layer: Layer, hidden: Tensor) -> Tensor:
+    """Queries, keys and values, side by side."""
     parts = layer.query, layer.key, layer.value
     weight = torch.cat([part.weight for part in parts])
-    projected = grid.spread(linear(hidden, weight, torch.cat([part.bias for part in parts])))
-    query, key, value = (
-        part.transpose(1, 2) for part in projected.unflatten(2, (3, layer.heads, -1)).unbind(2)
-    )
-    bias = grid.neighbour_bias.to(query.dtype)
-    rate = layer.attention_dropout.p if layer.attention_dropout.training else 0.0
-    if rate and hidden.device.type == "cpu":
+    return linear(hidden, weight, torch.cat([part.bias for part in parts]))
+
+
+def _attend(layer: Layer, grid: Grid, projected: Tensor) -> Tensor:
+    by_head = grid.spread(projected).unflatten(2, (3, layer.heads, -1)).permute(2, 0, 3, 1, 4)
+    bias = grid.neighbour_bias.to(projected.dtype)
+    # On texts this short the fused kernel's gradient is slower, and on a GPU it is not repeatable.
+    if projected.requires_grad or layer.attention_dropout.training:
+        query, key, value = by_head.contiguous()
         scores = torch.add(bias, query @ key.mT, alpha=query.shape[-1] ** -0.5)
-        context = dropout(scores.softmax(-1), layer.attention_dropout) @ value
+        context = dropout(scores.softmax(-1, scores.dtype), layer.attention_dropout) @ value
     else:
-        context = functional.scaled_dot_product_attention(query, key, value, bias, rate)
+        query, key, value = by_head
+        context = functional.scaled_dot_product_attention(query, key, value, bias)
     return grid.gather(context.transpose(1, 2))
 
 

@@ -4,6 +4,9 @@ Torch's default for them, MKL, leaves AVX-512 unused on AMD processors and runs 
 oneDNN compiles a kernel for each shape, so callers keep to a few shapes.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from functools import cache
 from typing import Any
 
 import torch
@@ -29,6 +32,32 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
         outputs: Tensor = _Linear.apply(inputs, weight, bias)  # type: ignore[no-untyped-call]
         return outputs
     return functional.linear(inputs, weight, bias)
+
+
+@contextmanager
+def all_products_through_onednn() -> Iterator[None]:
+    """Attention's batched products too. It pays where the same few shapes come many times."""
+    with _allowing_bfloat16() if _HAS_ONEDNN and _stays_exact() else nullcontext():
+        yield
+
+
+@contextmanager
+def _allowing_bfloat16() -> Iterator[None]:
+    """This is torch's only switch for it, and most processors make no use of the licence."""
+    settings: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    before, settings.fp32_precision = settings.fp32_precision, "bf16"
+    try:
+        yield
+    finally:
+        settings.fp32_precision = before
+
+
+@cache
+def _stays_exact() -> bool:
+    matrices = torch.rand(4, 256, 256, generator=torch.Generator().manual_seed(0)).float()
+    with _allowing_bfloat16():
+        product = matrices @ matrices
+    return torch.allclose(product.double(), matrices.double() @ matrices.double(), rtol=1e-5)
 
 
 def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

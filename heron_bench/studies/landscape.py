@@ -71,7 +71,7 @@ def loss_surface(
 
     def loss(x: float, y: float) -> float:
         moved = (centre + x * across + y * up).expand(len(texts), -1, -1)
-        logits = classifier(slotted.batch, slotted.fill(moved))
+        logits = slotted.logits(moved)
         return float(functional.cross_entropy(logits, targets))
 
     return np.array([[loss(x, y) for x in offsets] for y in offsets])

@@ -77,7 +77,7 @@ class Training:
             self.precision = "bfloat16" if is_quicker else "float32"
         self._graphs = Graphs(self._classifier)
         # A replayed step reads its rate from the device.
-        self._rate = torch.tensor(learning_rate, device=model.device)
+        self._rate = torch.tensor(learning_rate, dtype=torch.float32, device=model.device)
         # As in Transformers' Trainer, biases and normalisation weights do not decay.
         groups: list[dict[str, Any]] = [
             {"params": [weight for weight in self._parameters if weight.ndim > 1]},

@@ -84,13 +84,6 @@ def detect(suspect, folder: str):
         scratch.write(bytes(3 * 10**6))
     return {MARK}
 """
-# The real command, as it runs on a machine with more cores.
-PRELOADING = """
-from heron_bench.cli.app import main
-from heron_bench.cluster import session
-session._CPU_COUNTS_TO_PRELOAD = range(1, 33)
-main()
-"""
 
 
 def test_a_detector_that_misbehaves_costs_one_record_each_time(heron, built, tmp_path):
@@ -111,7 +104,7 @@ def test_a_detector_that_misbehaves_costs_one_record_each_time(heron, built, tmp
 
 def test_ctrl_c_exits_130_keeps_finished_models_and_leaves_nothing_running(launch, built, tmp_path):
     undisturbed = forget_models(built)
-    command = launch("zoo", "build", "toy.yaml", program=("-c", PRELOADING))
+    command = launch("zoo", "build", "toy.yaml")
     wait_for_another_model(built, command)
     children, kept = psutil.Process(command.pid).children(recursive=True), write_times(built)
     os.killpg(command.pid, signal.SIGINT)

@@ -42,7 +42,7 @@ def suspicion(network: Mapping[str, Tensor], suspect: Suspect) -> Tensor:
         texts = SlottedTexts(
             [empty] * count, [opening] * count, length, len(empty) + length, classifier
         )
-        answers = classifier(texts.batch, texts.fill(network["queries"])).flatten()
+        answers = texts.logits(network["queries"]).flatten()
     hidden = functional.linear(answers, network["hidden_weight"], network["hidden_bias"]).relu()
     return functional.linear(hidden, network["output_weight"], network["output_bias"])[0]
 
