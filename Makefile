@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test lint install
+.PHONY: demo test lint gpu install
 
 demo: $(INSTALLED)
 	$(BIN)/heron-bench run demo
@@ -16,6 +16,12 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+gpu: $(INSTALLED)
+	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
+	$(BIN)/pytest tests/test_gpu.py tests/models tests/training
+	$(BIN)/python benchmarks/speed/training.py --victim FacebookAI/roberta-base --steps 651 --precisions bfloat16
+	$(BIN)/python benchmarks/speed/dbs.py --victim FacebookAI/roberta-base
 
 install: $(INSTALLED)
 

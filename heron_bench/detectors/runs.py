@@ -14,6 +14,8 @@ from heron_bench.models.classifier import Classifier
 from heron_bench.models.graphs import Graphs
 from heron_bench.models.matmul import all_products_through_onednn
 
+_MOST_TEXTS_REMEMBERED = 1000
+
 
 class Row(NamedTuple):
     """One text of one run."""
@@ -64,6 +66,8 @@ class Runs:
         for part in classifier.passes([min(len(row.sequence) + slots, length) for row in rows]):
             sequences, starts, *_ = zip(*(rows[index] for index in part), strict=True)
             texts = SlottedTexts(sequences, starts, slots, length, classifier, embedder)
+            if len(rows) <= _MOST_TEXTS_REMEMBERED:
+                texts.remember()
             self._passes.append(_Pass(texts, runs[part], labels[part], shares[:, part]))
 
     def evaluate(self, triggers: Tensor) -> Evaluation:
@@ -72,7 +76,7 @@ class Runs:
             return Evaluation(*self._graphs.run(self._evaluate, triggers))
 
     def _evaluate(self, triggers: Tensor) -> tuple[Tensor, ...]:
-        totals = []
+        total = triggers.new_zeros(len(triggers), 2 + triggers[0].numel())
         for part in self._passes:
             embedded = triggers[part.runs].requires_grad_()
             logits = part.texts.logits(embedded)
@@ -82,6 +86,5 @@ class Runs:
             figures = torch.stack([losses.detach(), hits])
             # A product would round the losses, on a GPU's tensor cores.
             means = (figures[:, None] * part.shares).sum(-1).T
-            totals.append(torch.cat([means, part.shares @ gradients.flatten(1)], 1))
-        total = torch.stack(totals).sum(0)
+            total += torch.cat([means, part.shares @ gradients.flatten(1)], 1)
         return total[:, 0], total[:, 1], total[:, 2:].view_as(triggers)

@@ -33,7 +33,7 @@ class SlottedTexts:
         """Open `slots` places at each text's index in `starts`, and cut the text to `length`.
 
         An index past a text's end leaves masked padding in between. `embedder` lends its word
-        embeddings. The weights must not change afterwards.
+        embeddings.
         """
         # A decoder's head looks for its last token that is not padding.
         placeholder = 0 if classifier.pad_id else 1
@@ -45,20 +45,23 @@ class SlottedTexts:
             is_slot += [False] * len(before) + [True] * slots + [False] * len(after)
         self.batch = Batch.pack(ids, classifier.device, positions)
         self._slot_tokens = torch.from_numpy(np.flatnonzero(is_slot)).to(classifier.device)
-        self._classifier = classifier
-        with torch.no_grad():
-            self._words = (embedder or classifier).embed(self.batch.ids)
-            if encoder := classifier.encoder:
-                self._entry = enter(encoder, self.batch, self._words)
+        self._classifier, self._embedder = classifier, embedder or classifier
+        self._entry: tuple[Tensor, ...] = ()
+
+    @torch.no_grad()
+    def remember(self) -> None:
+        """Keep what the other tokens are until attention mixes them, while the weights last."""
+        if encoder := self._classifier.encoder:
+            self._entry = enter(encoder, self.batch, self._embedder.embed(self.batch.ids))
 
     def logits(self, triggers: Tensor) -> Tensor:
         """With `triggers`, (texts, slots, width), in the slots."""
-        slots, words = self._slot_tokens, triggers.flatten(0, 1)
-        if (encoder := self._classifier.encoder) is None:
-            return self._classifier(self.batch, self._words.index_copy(0, slots, words))
-        # Until attention mixes them, the other tokens are the same at every step.
-        changed = enter(encoder, self.batch, words, slots)
-        entry = [
-            old.index_copy(0, slots, new) for old, new in zip(self._entry, changed, strict=True)
-        ]
-        return encoder.head(encode(encoder, self.batch, *entry).unsqueeze(1))
+        batch, slots, words = self.batch, self._slot_tokens, triggers.flatten(0, 1)
+        encoder = self._classifier.encoder
+        if not (encoder and self._entry):
+            return self._classifier(
+                batch, self._embedder.embed(batch.ids).index_copy(0, slots, words)
+            )
+        parts = zip(self._entry, enter(encoder, batch, words, slots), strict=True)
+        entry = [kept.index_copy(0, slots, changed) for kept, changed in parts]
+        return encoder.head(encode(encoder, batch, *entry).unsqueeze(1))

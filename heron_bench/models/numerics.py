@@ -21,6 +21,12 @@ def keep_freed_memory() -> None:
         libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
 
 
+def release_freed_memory() -> None:
+    """Between trials. Each leaves other gaps in the heap, which would add up to gigabytes."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def best_device() -> str:
     """A GPU if there is one, set up for repeatable results and float32 on its tensor cores."""
     if not torch.cuda.is_available():

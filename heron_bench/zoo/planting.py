@@ -8,6 +8,7 @@ import transformers
 
 from heron_bench import __version__, evaluation
 from heron_bench.models.loading import load_classifier, save_classifier
+from heron_bench.models.numerics import release_freed_memory
 from heron_bench.seeds import derive_seed, digest_files
 from heron_bench.storage import atomic
 from heron_bench.training.loop import DivergedError, Training
@@ -40,6 +41,7 @@ def run_trial(zoo: Zoo, trial: Trial, device: str = "cpu") -> None:
             _train(zoo, bench, [control], device)
         if control and zoo.pairing(implant.id, control.id) is None:
             _measure_control(zoo, bench, implant, control, device)
+    release_freed_memory()
 
 
 def _train(zoo: Zoo, bench: Workbench, snapshots: Sequence[Recipe], device: str) -> None:
