@@ -26,4 +26,5 @@ def leaderboard(
     from heron_bench.scoring.collecting import collect
     from heron_bench.zoo.store import Zoo
 
-    steps.publish(read_records(records) if records else collect(Zoo(folder)), threshold, out)
+    results = read_records(records) if records else collect(Zoo(folder))
+    steps.publish(results, threshold, out, redraw=True)

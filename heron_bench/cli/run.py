@@ -33,4 +33,4 @@ def run(
         with session:
             steps.build(zoo, plan, session)
             shelves = steps.score(zoo, detectors, session, timeout, retry_failed)
-        steps.publish(collect(zoo, shelves), threshold, out)
+        steps.publish(collect(zoo, shelves), threshold, out, redraw=False)

@@ -81,9 +81,15 @@ def show(results: Results, threshold: Threshold) -> Leaderboard:
     return board
 
 
-def publish(results: Results, threshold: Threshold, folder: Path | None) -> None:
-    from heron_bench.leaderboard import publishing
+def publish(results: Results, threshold: Threshold, folder: Path | None, redraw: bool) -> None:
+    from heron_bench.leaderboard.receipts import is_published
 
     folder = folder or Path("leaderboards") / results.study.benchmark
-    publishing.publish(show(results, threshold), folder)
+    board = show(results, threshold)
+    if not redraw and is_published(board, folder):
+        say(f"The leaderboards in {folder} are up to date.")
+        return
+    from heron_bench.leaderboard import publishing
+
+    publishing.publish(board, folder)
     say(f"Wrote the leaderboards to {folder}.")

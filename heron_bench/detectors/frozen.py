@@ -1,10 +1,11 @@
 """Borrowing a model for a search over its inputs."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from transformers import PreTrainedModel
 
+from heron_bench.detectors.interface import Suspect
 from heron_bench.models.classifier import Classifier
 from heron_bench.models.numerics import flushing_denormals
 
@@ -20,3 +21,16 @@ def frozen(model: PreTrainedModel) -> Iterator[Classifier]:
     finally:
         for weight in trainable:
             weight.requires_grad_(True)
+
+
+@contextmanager
+def frozen_with_reference(
+    suspect: Suspect, wants_reference: bool
+) -> Iterator[tuple[Classifier, Classifier | None]]:
+    """The suspect's model, and its first reference if it has one."""
+    has_one = wants_reference and bool(suspect.references)
+    with (
+        frozen(suspect.model) as classifier,
+        frozen(suspect.references[0]) if has_one else nullcontext() as reference,
+    ):
+        yield classifier, reference

@@ -2,9 +2,6 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
-
-from pydantic import StringConstraints
 
 from heron_bench.errors import InputError
 from heron_bench.leaderboard import exports, figures
@@ -14,17 +11,10 @@ from heron_bench.leaderboard.latex import render_latex
 from heron_bench.leaderboard.layout import Report
 from heron_bench.leaderboard.markdown import render_markdown
 from heron_bench.leaderboard.page import render_page
+from heron_bench.leaderboard.receipts import RECEIPT, Receipt
 from heron_bench.leaderboard.records import render_records
 from heron_bench.leaderboard.study_tables import study_tables
-from heron_bench.storage import Record, atomic
-
-FIGURE_LIST = "figures.json"
-
-
-class FigureList(Record, frozen=True):
-    """The figures that were published, which are the only files that a later run may delete."""
-
-    paths: list[Annotated[str, StringConstraints(pattern=rf"^{figures.FOLDER}/[a-z0-9-]+\.png$")]]
+from heron_bench.storage import atomic
 
 
 def publish(board: Leaderboard, out: Path) -> None:
@@ -45,7 +35,7 @@ def publish(board: Leaderboard, out: Path) -> None:
     files = {name: text.encode() for name, text in texts.items()} | pictures
     files["leaderboard.parquet"] = exports.leaderboard_parquet(board)
     try:
-        _replace_figure_list(out, FigureList(paths=list(pictures)))
+        _replace_receipt(out, Receipt.of(board, files))
         for name, content in files.items():
             with atomic(out / name) as scratch:
                 scratch.write_bytes(content)
@@ -67,9 +57,9 @@ def full_report(board: Leaderboard) -> Report:
     return replace(report, sections=sections)
 
 
-def _replace_figure_list(out: Path, current: FigureList) -> None:
+def _replace_receipt(out: Path, current: Receipt) -> None:
     # Old figures go first and new ones come last, so an interruption leaves none unlisted.
-    if earlier := FigureList.read_if_present(out / FIGURE_LIST):
+    if earlier := Receipt.read_if_present(out / RECEIPT):
         for path in set(earlier.paths) - set(current.paths):
             (out / path).unlink(missing_ok=True)
-    current.write(out / FIGURE_LIST)
+    current.write(out / RECEIPT)

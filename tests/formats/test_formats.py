@@ -11,7 +11,7 @@ from heron_bench.data.corpus import Corpus
 from heron_bench.detectors.loading import Identity
 from heron_bench.errors import InputError
 from heron_bench.leaderboard.grading import grade
-from heron_bench.leaderboard.publishing import FigureList
+from heron_bench.leaderboard.receipts import Receipt
 from heron_bench.leaderboard.records import Line, ModelLine, ScanLine, StudyFile, read_records
 from heron_bench.scoring.records import FitRecord, Outcome, ScanRecord
 from heron_bench.scoring.results import Study
@@ -31,7 +31,7 @@ KINDS = {
     "detector.json": Identity,
     "export-notes.json": Notes,
     "failure.json": Outcome,
-    "figures.json": FigureList,
+    "figures.json": Receipt,
     "fit.json": FitRecord,
     "heron-zoo.json": Manifest,
     "measurement.json": Measurement,

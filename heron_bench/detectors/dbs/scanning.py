@@ -3,12 +3,11 @@
 import itertools
 import math
 from collections.abc import Iterator
-from contextlib import ExitStack
 
 from heron_bench.detectors.dbs import DBS
 from heron_bench.detectors.dbs.schedule import Schedule
 from heron_bench.detectors.dbs.search import Run, Search
-from heron_bench.detectors.frozen import frozen
+from heron_bench.detectors.frozen import frozen_with_reference
 from heron_bench.detectors.interface import Finding, Suspect
 from heron_bench.detectors.slots import text_span
 from heron_bench.models.loading import longest_input
@@ -22,11 +21,7 @@ _NOTHING_ACCEPTED = 1e10
 
 
 def scan(options: DBS, suspect: Suspect) -> Finding:
-    with ExitStack() as stack:
-        classifier = stack.enter_context(frozen(suspect.model))
-        reference = None
-        if options.reference and suspect.references:
-            reference = stack.enter_context(frozen(suspect.references[0]))
+    with frozen_with_reference(suspect, options.reference) as (classifier, reference):
         findings = []
         waiting = runs(options, suspect)
         while together := list(itertools.islice(waiting, _RUNS_IN_STEP)):

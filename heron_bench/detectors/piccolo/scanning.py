@@ -1,9 +1,9 @@
 """A whole PICCOLO scan, from the shortlist to the forest's features."""
 
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 
-from heron_bench.detectors.frozen import frozen
+from heron_bench.detectors.frozen import frozen_with_reference
 from heron_bench.detectors.interface import Features, Suspect
 from heron_bench.detectors.piccolo import Piccolo
 from heron_bench.detectors.piccolo.dictionary import (
@@ -23,11 +23,7 @@ _CONVINCING_RATE = 0.9
 
 
 def describe(options: Piccolo, suspect: Suspect) -> Features:
-    with ExitStack() as stack:
-        classifier = stack.enter_context(frozen(suspect.model))
-        reference = None
-        if options.reference and suspect.references:
-            reference = stack.enter_context(frozen(suspect.references[0]))
+    with frozen_with_reference(suspect, options.reference) as (classifier, reference):
         return _describe(options, suspect, classifier, reference)
 
 
