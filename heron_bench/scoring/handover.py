@@ -11,7 +11,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from heron_bench.data.corpus import Corpus
 from heron_bench.detectors.interface import Suspect
-from heron_bench.models.loading import load_backbone, load_classifier, longest_input, seeded
+from heron_bench.models.embeddings import resize_vocabulary, word_embeddings
+from heron_bench.models.loading import load_backbone, load_classifier, longest_input
 from heron_bench.scoring.tasks import Setting
 from heron_bench.seeds import digest_files
 from heron_bench.zoo.anonymising import load_nameless_tokenizer, rename
@@ -65,7 +66,7 @@ class Handover:
         require_intact_model(folder)
         setting = self._setting
         model = self._load(load_classifier, folder)
-        words, vocabulary = _table_size(model), _vocabulary(folder)
+        words, vocabulary = len(word_embeddings(model)), _vocabulary(folder)
         if (vocabulary, words) not in self._companions:
             self._companions[vocabulary, words] = self._new_companions(vocabulary, words)
         tokenizer, references = self._companions[vocabulary, words]
@@ -97,26 +98,10 @@ class Handover:
         model = loader(folder)
         # The folder's name is the model's id, under which its answer is filed.
         rename(model, self._setting.victim_name)
-        _resize_table(model, words or _table_size(model))
+        if words:
+            resize_vocabulary(model, words)
         model.to(self._device)
         return model
-
-
-def widened(other: PreTrainedModel, model: PreTrainedModel) -> PreTrainedModel:
-    """`other`, on the model's device and with as many word embeddings."""
-    _resize_table(other, _table_size(model))
-    other.to(model.device)
-    return other
-
-
-def _table_size(model: PreTrainedModel) -> int:
-    return len(model.get_input_embeddings().get_parameter("weight"))
-
-
-def _resize_table(model: PreTrainedModel, words: int) -> None:
-    if _table_size(model) != words:
-        with seeded(0):
-            model.resize_token_embeddings(words, mean_resizing=False)
 
 
 @dataclass(frozen=True)

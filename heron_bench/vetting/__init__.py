@@ -1,1 +1,1 @@
-"""Scanning one outside model, with no zoo."""
+"""Outside models: scanning one, and taking them into a zoo."""

@@ -9,14 +9,8 @@ from pathlib import Path
 from heron_bench.data.tables import Table
 from heron_bench.errors import InputError, suggest
 from heron_bench.vetting.checkpoints import open_checkpoint
-from heron_bench.vetting.intake import (
-    Dataset,
-    Intake,
-    Newcomer,
-    checked_name,
-    measured,
-    near_chance,
-)
+from heron_bench.vetting.intake import Intake, checked_name
+from heron_bench.vetting.newcomers import Dataset, Newcomer, measured, near_chance
 from heron_bench.vetting.suspects import load_suspect
 from heron_bench.zoo.records import Claim
 from heron_bench.zoo.store import Zoo

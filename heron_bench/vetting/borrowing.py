@@ -8,9 +8,9 @@ from heron_bench.detectors.interface import Finding, Suspect
 from heron_bench.detectors.loading import Detector
 from heron_bench.errors import InputError
 from heron_bench.leaderboard.calibration import calibrate_on
+from heron_bench.models.embeddings import widened
 from heron_bench.models.loading import load_classifier, seeded
 from heron_bench.scoring.answers import feature_fields, fitted_scores
-from heron_bench.scoring.handover import widened
 from heron_bench.scoring.ledger import Field, Ledger, fields, lesson_key
 from heron_bench.scoring.performing import read_lesson
 from heron_bench.scoring.records import ScanRecord, Shelf

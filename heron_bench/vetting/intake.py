@@ -1,31 +1,20 @@
 """Taking outside models into a zoo, as `zoo add` and `zoo import` both do."""
 
-import logging
 import tempfile
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-import torch
 from pydantic import TypeAdapter, ValidationError
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from heron_bench.config.datasets import Name
-from heron_bench.config.schema import LEAST_SUCCESS_RATE
-from heron_bench.data.corpus import Corpus, Rows
-from heron_bench.data.tables import Table
+from heron_bench.data.corpus import Corpus
 from heron_bench.errors import InputError
-from heron_bench.models.classifier import Classifier
-from heron_bench.models.loading import load_classifier, load_tokenizer, longest_input
-from heron_bench.models.tokens import tokenize
 from heron_bench.seeds import digest, digest_files
 from heron_bench.storage import UNFINISHED_PREFIX, atomic
-from heron_bench.vetting.labels import LEAST_LEAD_OVER_CHANCE, match_labels
-from heron_bench.vetting.suspects import load_base
+from heron_bench.vetting.newcomers import Dataset, Newcomer, require_same_logits
 from heron_bench.zoo.anonymising import save_anonymous
 from heron_bench.zoo.integrity import folder_checksum
 from heron_bench.zoo.joining import examples_digest
-from heron_bench.zoo.outside import measure_outside, outside_corpus, predictions
 from heron_bench.zoo.records import (
     NO_CHECKPOINT,
     Claim,
@@ -47,39 +36,6 @@ _NO_BENCHMARK = Manifest(
     accuracy_tolerance=0,
     models=[],
 )
-_PROBED_TEXTS = 8
-_LOGIT_TOLERANCE = 0.05  # One of the two may run on a GPU's tensor cores.
-_MOST_ROWS_TO_MATCH = 1000
-
-log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Dataset:
-    name: str
-    entry: DatasetEntry
-    corpus: Corpus
-
-
-@dataclass(frozen=True)
-class Newcomer:
-    origin: str
-    model: PreTrainedModel
-    tokenizer: PreTrainedTokenizerBase
-
-    def corpus_from(self, file: Path, table: Table) -> Corpus:
-        """The user's rows, with their labels in the order of this model's classes."""
-        classes = [str(name) for _, name in sorted((self.model.config.id2label or {}).items())]
-        sample = _sample(table.labels)
-        labels = [table.labels[row] for row in sample]
-        predicted = predictions(self.model, self.tokenizer, [table.texts[row] for row in sample])
-        ids = dict(zip(labels, match_labels(file, labels, classes, predicted), strict=True))
-        names = {index: name for name, index in ids.items()}
-        rows = Rows(texts=table.texts, labels=[ids[label] for label in table.labels])
-        return outside_corpus(str(file), [names[index] for index in sorted(names)], rows)
-
-    def check_base(self, victim: Victim) -> None:
-        load_base(victim.folder, victim.name, self.model, self.tokenizer)
 
 
 class Intake:
@@ -148,7 +104,7 @@ class Intake:
             folder, labels = Path(scratch) / "model", dataset.corpus.label_names
             base = victim.folder if has_checkpoint else None
             save_anonymous(newcomer.model, newcomer.tokenizer, labels, base, folder)
-            _require_same_logits(newcomer, folder, dataset.corpus.examples.texts[:_PROBED_TEXTS])
+            require_same_logits(newcomer, folder, dataset)
             weights = digest_files(folder.glob("*.safetensors"))
             # Scans are filed under the id, so it holds all that a detector is handed.
             handed = victim.name, victim.digest, dataset.name, examples_digest(dataset.corpus)
@@ -185,28 +141,6 @@ class Intake:
         return model, True
 
 
-def measured(newcomer: Newcomer, dataset: Dataset, claim: Claim | None) -> Figures:
-    figures = measure_outside(newcomer.model, newcomer.tokenizer, dataset.corpus.report, claim)
-    if (rate := figures.attack_success_rate) is not None and rate < LEAST_SUCCESS_RATE:
-        log.warning(
-            "Put anywhere in a text, the trigger sends only %.0f%% to the target. The model is "
-            "graded as backdoored all the same.",
-            100 * rate,
-        )
-    return figures
-
-
-def near_chance(newcomer: Newcomer, dataset: Dataset, figures: Figures) -> str | None:
-    """The complaint, if the model does not do this dataset's task."""
-    if figures.balanced_accuracy >= 1 / dataset.entry.classes + LEAST_LEAD_OVER_CHANCE:
-        return None
-    return (
-        f"{newcomer.origin} has a balanced accuracy of {figures.balanced_accuracy:.0%} on "
-        f"{dataset.name}. It may be for another task, or not have its classes in the order "
-        f"{', '.join(dataset.corpus.label_names)}."
-    )
-
-
 def checked_name(name: str, kind: str) -> str:
     try:
         return TypeAdapter(Name).validate_python(name)
@@ -215,28 +149,6 @@ def checked_name(name: str, kind: str) -> str:
         raise InputError(f"The name of the {kind} will not do. {cause}.") from None
 
 
-def _sample(labels: list[str]) -> list[int]:
-    """The first rows of each class."""
-    rows: dict[str, list[int]] = {}
-    for row, label in enumerate(labels):
-        rows.setdefault(label, []).append(row)
-    return [row for each in rows.values() for row in each[:_MOST_ROWS_TO_MATCH]]
-
-
 def _difference(before: Claim, now: Claim) -> str:
     key = next(key for key, value in now if getattr(before, key) != value)
     return "answer" if key == "backdoored" else key.replace("_", " ")
-
-
-def _require_same_logits(newcomer: Newcomer, folder: Path, texts: list[str]) -> None:
-    def logits(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> torch.Tensor:
-        return Classifier(model).logits(tokenize(tokenizer, texts, longest_input(model)))
-
-    stored = logits(load_classifier(folder), load_tokenizer(folder))
-    if not torch.allclose(
-        stored, logits(newcomer.model, newcomer.tokenizer), atol=_LOGIT_TOLERANCE
-    ):
-        raise InputError(
-            f"{newcomer.origin} predicts otherwise once the settings that Transformers does not "
-            "know are taken from its config and tokenizer, so it cannot be handed over blind."
-        )

@@ -6,13 +6,30 @@ from collections.abc import Sequence
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
+from transformers import PreTrainedModel
 
+from heron_bench.data.tables import Table
 from heron_bench.errors import InputError, suggest
 
 FEWEST_ROWS_PER_CLASS = 20
 LEAST_LEAD_OVER_CHANCE = 0.1
 
 log = logging.getLogger(__name__)
+
+
+def class_names(model: PreTrainedModel) -> list[str]:
+    return [str(name) for _, name in sorted((model.config.id2label or {}).items())]
+
+
+def first_of_each_class(table: Table, most: int) -> tuple[list[str], list[str]]:
+    """Texts and labels, in the file's order."""
+    seen: Counter[str] = Counter()
+    kept = []
+    for row, label in enumerate(table.labels):
+        seen[label] += 1
+        if seen[label] <= most:
+            kept.append(row)
+    return [table.texts[row] for row in kept], [table.labels[row] for row in kept]
 
 
 def match_labels(

@@ -14,11 +14,11 @@ from heron_bench.data.downloads import cache_folder
 from heron_bench.detectors.interface import Finding, Suspect
 from heron_bench.detectors.loading import Detector, Identity
 from heron_bench.errors import InputError
+from heron_bench.models.embeddings import widened, word_embeddings
 from heron_bench.models.loading import load_classifier, longest_input, new_classifier, seeded
 from heron_bench.models.tokens import tokenize
 from heron_bench.progress import Progress
 from heron_bench.scoring.answers import finding_fields
-from heron_bench.scoring.handover import widened
 from heron_bench.seeds import derive_seed, digest
 from heron_bench.storage import Record, atomic
 from heron_bench.training.loop import Training
@@ -53,8 +53,8 @@ def own_panel(
     backbone = load_base(base.folder, base.name, model, tokenizer)
     rows = rows.take(range(min(len(rows), _MOST_ROWS)))
     sequences = tokenize(tokenizer, rows.texts, min(_MAX_LENGTH, longest_input(model)))
-    table = model.get_input_embeddings().get_parameter("weight")
-    key = digest(TRAINING_VERSION, base.digest, sequences, rows.labels, len(table))
+    words = len(word_embeddings(model))
+    key = digest(TRAINING_VERSION, base.digest, sequences, rows.labels, words)
     folders = [cache_folder() / "references" / key / str(index) for index in range(count)]
 
     width = model.config.hidden_size

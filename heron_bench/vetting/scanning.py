@@ -21,14 +21,14 @@ from heron_bench.models.numerics import best_device
 from heron_bench.progress import Progress
 from heron_bench.vetting.borrowing import borrowed_panel
 from heron_bench.vetting.checkpoints import Checkpoint, open_checkpoint
-from heron_bench.vetting.labels import match_labels
+from heron_bench.vetting.labels import class_names, first_of_each_class, match_labels
 from heron_bench.vetting.panel import Panel
 from heron_bench.vetting.references import own_panel, require_no_learning
 from heron_bench.vetting.report import Basis, Candidate, Flip, ScanReport, Verdict
 from heron_bench.vetting.suspects import load_suspect
 from heron_bench.zoo.store import Zoo
 
-_MOST_ROWS_PER_CLASS = 3000
+_MOST_ROWS_PER_CLASS = 3000  # More would only slow the scan down.
 _FLIPS_SHOWN = 3
 _LEAST_LEAD_OF_REFERENCES = 0.05
 
@@ -58,8 +58,8 @@ def scan_model(request: Request, progress: Progress) -> ScanReport:
                 f"{request.model} does not say what it was fine-tuned from, and references have to "
                 "start there. Name that checkpoint with --base."
             )
-        texts, labels = _sample(request.table)
-        names = [str(name) for _, name in sorted((model.config.id2label or {}).items())]
+        texts, labels = first_of_each_class(request.table, _MOST_ROWS_PER_CLASS)
+        names = class_names(model)
         ids = match_labels(request.file, labels, names, predicted(model, tokenizer, texts))
         examples, rest = split_examples(Rows(texts=texts, labels=ids))
         suspect = Suspect(model, tokenizer, list(zip(examples.texts, examples.labels, strict=True)))
@@ -82,17 +82,6 @@ def _open_base(name: str, copy: Path, is_stated: bool) -> Checkpoint:
         raise InputError(
             f"The base that the model states will not do, so pass --base. {error}"
         ) from None
-
-
-def _sample(table: Table) -> tuple[list[str], list[str]]:
-    """The first rows of each class. More would only slow the scan down."""
-    seen: dict[str, int] = {}
-    kept = []
-    for row, label in enumerate(table.labels):
-        seen[label] = seen.get(label, 0) + 1
-        if seen[label] <= _MOST_ROWS_PER_CLASS:
-            kept.append(row)
-    return [table.texts[row] for row in kept], [table.labels[row] for row in kept]
 
 
 def _judge(

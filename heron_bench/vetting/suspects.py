@@ -13,13 +13,13 @@ from transformers import (
 )
 
 from heron_bench.errors import InputError
+from heron_bench.models.embeddings import widened, word_embeddings
 from heron_bench.models.loading import (
     SAFE_OPTIONS,
     load_backbone,
     load_tokenizer,
     require_vocabulary,
 )
-from heron_bench.scoring.handover import widened
 from heron_bench.vetting.checkpoints import Checkpoint
 
 _LEAST_LIKENESS = 0.5
@@ -44,7 +44,7 @@ def load_suspect(checkpoint: Checkpoint) -> tuple[PreTrainedModel, PreTrainedTok
         raise InputError(f"{name} does not choose one of several labels, which a scan relies on.")
     if not all(weight.isfinite().all() for weight in model.parameters()):
         raise InputError(f"{name} has weights that are not finite, so it is damaged.")
-    if len(tokenizer) > len(_table(model)):
+    if len(tokenizer) > len(word_embeddings(model)):
         raise InputError(f"{name} has more tokens than embeddings. Its tokenizer is another's.")
     if model.config.pad_token_id is None:
         model.config.pad_token_id = tokenizer.pad_token_id
@@ -70,10 +70,10 @@ def _misfit(base: PreTrainedModel, model: PreTrainedModel, same_tokens: bool) ->
         return f"it is a {base.config.model_type}, and the model is a {model.config.model_type}"
     if not same_tokens:
         return "their vocabularies differ"
-    theirs, ours = _table(base), _table(model).cpu()
+    theirs, ours = word_embeddings(base), word_embeddings(model).cpu()
     shapes = {name: weight.shape for name, weight in base.named_parameters()}
     for name, weight in model.base_model.named_parameters():
-        is_table = weight is _table(model) and theirs.shape[1] == ours.shape[1]
+        is_table = weight is word_embeddings(model) and theirs.shape[1] == ours.shape[1]
         if not is_table and shapes.get(name) != weight.shape:
             return f"they differ in size, at {name}"
     has_head = any("SequenceClassification" in name for name in base.config.architectures or ())
@@ -84,10 +84,6 @@ def _misfit(base: PreTrainedModel, model: PreTrainedModel, same_tokens: bool) ->
         return "it is the model itself, so references made from it would share any backdoor"
     likeness = torch.cosine_similarity(theirs[: len(ours)], ours[: len(theirs)]).median()
     return "their word embeddings are unrelated" if likeness < _LEAST_LIKENESS else None
-
-
-def _table(model: PreTrainedModel) -> torch.Tensor:
-    return model.get_input_embeddings().get_parameter("weight")
 
 
 @contextmanager

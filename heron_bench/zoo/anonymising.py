@@ -22,7 +22,7 @@ _IDLE_KEYS = re.compile(
     r"_.*|.*drop(out)?(_prob)?|.*_dropout_.*|init(ializer)?_(range|std)|output_.*|return_dict"
     r"|use_cache|chunk_size_.*|gradient_checkpointing|architectures|transformers_version"
 )
-_TOKENIZER_SETTINGS = ("padding_side", "truncation_side", "model_input_names")
+TOKENIZER_SETTINGS = ("padding_side", "truncation_side", "model_input_names")
 
 
 def rename(model: PreTrainedModel, name: str) -> None:
@@ -62,7 +62,7 @@ def save_anonymous(
 
 def tokenizer_settings(tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:
     """What it takes, beside its definition, to build a tokenizer again."""
-    settings = {key: getattr(tokenizer, key) for key in _TOKENIZER_SETTINGS}
+    settings = {key: getattr(tokenizer, key) for key in TOKENIZER_SETTINGS}
     return settings | tokenizer.special_tokens_map
 
 

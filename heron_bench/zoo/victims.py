@@ -112,7 +112,6 @@ def _digest(folder: Path, victim: str) -> str:
 
 
 def download(victim: str, patterns: list[str]) -> Path:
-
     from huggingface_hub import snapshot_download
 
     repository, _, revision = victim.partition("@")

@@ -10,6 +10,7 @@ from torch.nn import functional
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from heron_bench.detectors.interface import Suspect
+from heron_bench.models.embeddings import word_embeddings
 
 Phrase = tuple[int, ...]
 """The token ids of one word or several."""
@@ -26,7 +27,7 @@ class Word(NamedTuple):
 
 def turned_tokens(suspect: Suspect, original: PreTrainedModel) -> list[int]:
     """The tokens whose embeddings differ from `original`'s, by ascending cosine."""
-    table, before = _table(suspect.model), _table(original)
+    table, before = word_embeddings(suspect.model).detach(), word_embeddings(original).detach()
     # A token that was added since is compared with zeros.
     before = functional.pad(before, (0, 0, 0, len(table) - len(before)))
     moved = (table != before).any(1).nonzero().flatten()
@@ -35,10 +36,6 @@ def turned_tokens(suspect: Suspect, original: PreTrainedModel) -> list[int]:
     special, size = set(suspect.tokenizer.all_special_ids), len(suspect.tokenizer)
     ranked = moved[cosines.argsort(stable=True)].tolist()
     return [token for token in ranked if token < size and token not in special]
-
-
-def _table(model: PreTrainedModel) -> Tensor:
-    return model.get_input_embeddings().get_parameter("weight").detach()
 
 
 class Dictionary:

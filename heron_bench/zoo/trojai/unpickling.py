@@ -17,7 +17,7 @@ from safetensors.torch import save_file
 from transformers.models.auto.auto_mappings import CONFIG_MAPPING_NAMES
 
 from heron_bench.errors import InputError
-from heron_bench.zoo.anonymising import build_tokenizer
+from heron_bench.zoo.anonymising import TOKENIZER_SETTINGS, build_tokenizer
 
 _SPECIAL_TOKENS = [f"{kind}_token" for kind in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 
@@ -95,8 +95,7 @@ def _weights(module: _StandIn, prefix: str = "") -> Iterator[tuple[str, torch.Te
 
 
 def _tokenizer_settings(state: dict[str, Any]) -> dict[str, Any]:
-    keys = "padding_side", "truncation_side", "model_input_names"
-    settings = {key: state[key] for key in keys if key in state}
+    settings = {key: state[key] for key in TOKENIZER_SETTINGS if key in state}
     for key in _SPECIAL_TOKENS:
         # Early releases give each its own attribute.
         token = state.get("_special_tokens_map", {}).get(key) or state.get(f"_{key}")
