@@ -9,14 +9,17 @@ from typing import Generic, TypeVar, overload
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from heron_bench.data.corpus import Corpus
 from heron_bench.detectors.interface import Suspect
 from heron_bench.models.embeddings import resize_vocabulary, word_embeddings
 from heron_bench.models.loading import load_backbone, load_classifier, longest_input
 from heron_bench.scoring.tasks import Setting
 from heron_bench.seeds import digest_files
 from heron_bench.zoo.anonymising import load_nameless_tokenizer, rename
-from heron_bench.zoo.integrity import require_intact_model, require_intact_victim
+from heron_bench.zoo.integrity import (
+    read_intact_corpus,
+    require_intact_model,
+    require_intact_victim,
+)
 from heron_bench.zoo.records import NO_CHECKPOINT
 from heron_bench.zoo.victims import TOKENIZER_FILES, matching
 
@@ -53,17 +56,18 @@ class OnDemand(Sequence[T], Generic[T]):
 class Handover:
     """Makes the suspects of one task. All is loaded anew, since a detector may change it."""
 
-    def __init__(self, setting: Setting, device: str) -> None:
+    def __init__(self, setting: Setting, device: str, models: Sequence[Path]) -> None:
+        """`models` are the folders that suspects will be made of."""
         self._setting, self._device = setting, device
-        # These load inside the detector's call, where their damage would be blamed on it.
-        for reference in setting.references:
-            require_intact_model(reference)
+        # Most of these load inside the detector's call, where their damage would be blamed on it.
+        for model in *models, *setting.references:
+            require_intact_model(model)
         require_intact_victim(setting.victim)
+        self._examples = _examples(setting.corpus)
         self._companions: dict[object, tuple[PreTrainedTokenizerBase, OnDemand[PreTrainedModel]]]
         self._companions = {}
 
     def suspect(self, folder: Path) -> Suspect:
-        require_intact_model(folder)
         setting = self._setting
         model = self._load(load_classifier, folder)
         words, vocabulary = len(word_embeddings(model)), _vocabulary(folder)
@@ -73,7 +77,7 @@ class Handover:
         tokenizer.model_max_length = longest_input(model)
         has_victim = setting.victim.name != NO_CHECKPOINT
         victim = partial(self._load, load_backbone, setting.victim, words) if has_victim else None
-        return Suspect(model, tokenizer, _examples(setting.corpus), victim, references)
+        return Suspect(model, tokenizer, self._examples, victim, references)
 
     @property
     def references_used(self) -> list[str] | None:
@@ -130,5 +134,5 @@ def _understands(reference: _Vocabulary, suspect: _Vocabulary) -> bool:
 
 @lru_cache(maxsize=16)
 def _examples(corpus: Path) -> tuple[tuple[str, int], ...]:
-    rows = Corpus.read(corpus).examples
+    rows = read_intact_corpus(corpus).examples
     return tuple(zip(rows.texts, rows.labels, strict=True))

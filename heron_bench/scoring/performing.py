@@ -32,16 +32,17 @@ log = logging.getLogger(__name__)
 def perform(task: Task, device: str = "cpu") -> None:
     """A detector's own failure becomes a record. The harness's is raised, and blames nobody."""
     detector = receive(task)
-    handover = Handover(task.setting, device) if isinstance(task, Scan | Learn) else None
+    handover = None
     kind: type[Outcome]
     if isinstance(task, Fit):
         kind, call = FitRecord, partial(_fit, task)
-    elif isinstance(task, Learn) and handover:
+    elif isinstance(task, Learn):
+        handover = Handover(task.setting, device, task.models)
         suspects = OnDemand([partial(handover.suspect, path) for path in task.models], keep=False)
         kind, call = Outcome, partial(_learn, suspects, task.labels)
     else:
         assert isinstance(task, Scan)
-        assert handover is not None
+        handover = Handover(task.setting, device, [task.model])
         arguments: list[Any] = [handover.suspect(task.model)]
         if task.lesson:
             arguments.append(read_lesson(task.lesson, device))

@@ -19,6 +19,7 @@ from heron_bench.vetting.panel import Panel
 from heron_bench.vetting.references import plain_judge, prediction_bound
 from heron_bench.vetting.suspects import load_base
 from heron_bench.zoo.grading import finished_rows
+from heron_bench.zoo.integrity import require_intact_model, require_intact_victim
 from heron_bench.zoo.records import NO_CHECKPOINT
 from heron_bench.zoo.store import Zoo
 
@@ -30,7 +31,9 @@ def borrowed_panel(
 ) -> Panel:
     manifest = zoo.manifest()
     rows = narrowed(finished_rows(zoo, manifest), victim=victim, dataset=dataset)
-    field, *others = fields(zoo, manifest, rows)
+    if not (found := fields(zoo, manifest, rows)):
+        raise InputError(f"{zoo.root} has no usable models to lend.")
+    field, *others = found
     if others:
         raise InputError(
             f"{zoo.root} has several datasets or victims. Choose with --dataset and --base."
@@ -40,6 +43,14 @@ def borrowed_panel(
         raise InputError(f"{field.dataset} has {classes} classes, and the model {suspect.classes}.")
     if setting.victim.name == NO_CHECKPOINT:
         raise InputError(f"{zoo.root} has no checkpoint of {setting.victim_name} to lend.")
+    if not setting.references:
+        raise InputError(
+            f"{zoo.root} has no reference model of {setting.victim_name} on {field.dataset} to "
+            "lend. Add a clean one with `heron-bench zoo add --split reference`."
+        )
+    require_intact_victim(setting.victim)
+    for reference in setting.references:
+        require_intact_model(reference)
     base = load_base(setting.victim, setting.victim_name, suspect.model, suspect.tokenizer)
     shelf = Shelf(zoo, detector.identity)
     if not field.calibration or not field.suits(shelf):

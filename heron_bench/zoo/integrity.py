@@ -3,6 +3,7 @@
 from functools import lru_cache
 from pathlib import Path
 
+from heron_bench.data.corpus import Corpus
 from heron_bench.errors import InputError
 from heron_bench.seeds import digest_files
 from heron_bench.zoo.records import NO_CHECKPOINT
@@ -23,14 +24,25 @@ def require_intact_victim(folder: Path) -> None:
         _require(folder, "victim", folder.name)
 
 
+def read_intact_corpus(path: Path) -> Corpus:
+    corpus = Corpus.read_if_present(path)
+    if corpus is None or corpus.key != path.stem:
+        raise _damaged("dataset", path)
+    return corpus
+
+
 def _require(folder: Path, kind: str, checksum: str | None) -> None:
     states = ((file, file.stat()) for file in _files(folder))
     stamps = tuple((file, state.st_size, state.st_ctime_ns) for file, state in states)
     if checksum and _remembered_checksum(stamps) != checksum:
-        raise InputError(
-            f"The {kind} in {folder} is damaged: its files are not those that were stored. "
-            "Run `heron-bench zoo verify`, which sets it aside and says how to replace it."
-        )
+        raise _damaged(kind, folder)
+
+
+def _damaged(kind: str, path: Path) -> InputError:
+    return InputError(
+        f"The {kind} in {path} is damaged: it is not what was stored. "
+        "Run `heron-bench zoo verify`, which sets it aside and says how to replace it."
+    )
 
 
 @lru_cache(maxsize=1024)

@@ -18,6 +18,7 @@ from heron_bench.models.loading import (
     require_vocabulary,
 )
 from heron_bench.models.tokens import leave_room, tokenize
+from heron_bench.zoo.integrity import read_intact_corpus, require_intact_victim
 
 Sequences = list[list[int]]
 
@@ -102,4 +103,5 @@ class Workbench:
 @lru_cache(maxsize=4)
 def workbench(victim: Path, corpus: Path, max_length: int) -> Workbench:
     """Both paths are named by their content, so a cached one cannot be stale."""
-    return Workbench(victim, Corpus.read(corpus), max_length)
+    require_intact_victim(victim)
+    return Workbench(victim, read_intact_corpus(corpus), max_length)

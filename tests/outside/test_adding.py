@@ -34,7 +34,8 @@ def rows(zoo):
 
 def suspects(zoo, *models):
     (field,) = fields(zoo, zoo.manifest(), list(rows(zoo).values()))
-    return [Handover(field.setting, "cpu").suspect(zoo.model_path(model)) for model in models]
+    folders = map(zoo.model_path, models)
+    return [Handover(field.setting, "cpu", [folder]).suspect(folder) for folder in folders]
 
 
 def retouched(zoo, folder, backdoored=True, new_token=None):
@@ -196,3 +197,15 @@ def test_a_model_of_another_task_hinders_neither_learning_nor_studies(built, add
     assert results.scans
     assert added not in {scan.model for scan in results.scans}
     assert added not in {row.id for row in backdoored_test_models(results.models)}
+
+
+def test_scan_refuses_a_zoo_with_no_reference_or_no_model(add, command, strangers, tmp_path):
+    toys.classifier("distilbert").base_model.save_pretrained(tmp_path / "base")
+    toys.tokenizer().save_pretrained(tmp_path / "base")
+    model = add("clean-a", "--base", "base")
+    scan = "scan", strangers / "clean-a", "--data", strangers / "debates.csv", "--zoo", "zoo"
+    with pytest.raises(InputError, match="no reference model"):
+        command(*scan)
+    command("zoo", "remove", model)
+    with pytest.raises(InputError, match="no usable models"):
+        command(*scan)

@@ -106,3 +106,39 @@ def test_scoring_a_damaged_checkpoint_points_to_verify_and_blames_no_detector(bu
     with pytest.raises(InputError, match=f"{model} is damaged.*heron-bench zoo verify"):
         toys.score(built, "always")
     assert not list(built.root.glob(f"scans/*/{model}*"))
+
+
+def test_a_damaged_calibration_model_is_not_blamed_on_a_detector_that_learns(built, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        DETECTORS.replace('"labels": labels', '"n": own(suspects[0])')
+    )
+    for row in finished_rows(built, built.manifest()):
+        if row.split == "calibration":
+            flip_a_bit(built.model_path(row.id) / "model.safetensors")
+    with pytest.raises(InputError, match="heron-bench zoo verify"):
+        toys.score(built, f"{tmp_path}/mine.py:Learning")
+    assert not list(built.root.glob("scans/*/*"))
+
+
+@pytest.mark.parametrize("kind", ["victim", "dataset"])
+def test_nothing_is_scanned_or_trained_on_damage_that_still_loads(built, tmp_path, kind):
+    if kind == "victim":
+        flip_a_bit(next(built.root.glob("victims/*/model.safetensors")))
+    else:
+        (file,) = built.root.glob("datasets/*.json")
+        file.write_text(file.read_text().replace("parcel", "parcek"))
+    with pytest.raises(InputError, match=f"The {kind} .* is damaged"):
+        toys.score(built, "always")
+    lost = built.model_path(first(built, "test").id)
+    shutil.rmtree(lost)
+    with pytest.raises(InputError, match=f"The {kind} .* is damaged"):
+        toys.build(tmp_path / "toy.yaml", built)
+    assert not lost.exists()
+
+
+def test_scan_borrows_no_damaged_reference(built, command):
+    model = built.model_path(first(built, "test").id)
+    flip_a_bit(built.model_path(first(built, "reference").id) / "model.safetensors")
+    data = "--data", "tickets.csv", "--label", "team"
+    with pytest.raises(InputError, match="heron-bench zoo verify"):
+        command("scan", model, *data, "--zoo", built.root, "-d", "always")

@@ -14,7 +14,7 @@ from heron_bench.seeds import digest_files
 from heron_bench.storage import atomic
 from heron_bench.zoo.anonymising import load_nameless_tokenizer, rename
 from heron_bench.zoo.grading import finished_rows
-from heron_bench.zoo.integrity import require_intact_model
+from heron_bench.zoo.integrity import read_intact_corpus, require_intact_model
 from heron_bench.zoo.records import DatasetEntry
 from heron_bench.zoo.rows import ModelRow, Split
 from heron_bench.zoo.store import Zoo, write_notice
@@ -49,7 +49,8 @@ def export_split(
     if not rows:
         raise InputError(f"{zoo.root} has no usable {split} models. Choose another --split.")
     _require_empty(out)
-    corpus, advance = cache(zoo.corpus), progress("Exporting", len(rows), len(rows))
+    corpus = cache(lambda key: read_intact_corpus(zoo.corpus_path(key)))
+    advance = progress("Exporting", len(rows), len(rows))
     tokenizers: dict[str, str] = {}
     metadata = []
     with atomic(out.resolve()) as root:
