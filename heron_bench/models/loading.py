@@ -74,6 +74,9 @@ def longest_input(model: PreTrainedModel) -> int:
     pad_id = getattr(positions, "padding_idx", None)
     reserved = 0 if pad_id is None else pad_id + 1
     limit: int = getattr(model.config, "max_position_embeddings", _LONGEST_INPUT) - reserved
+    if limit < 1:
+        # XLNet says so. Its head reads the last column, where a batch here has its padding.
+        raise InputError(f"The architecture {model.config.model_type} is not supported.")
     return limit
 
 

@@ -9,11 +9,13 @@ from pydantic import TypeAdapter, ValidationError
 from heron_bench.config.datasets import Name
 from heron_bench.data.corpus import Corpus
 from heron_bench.errors import InputError
+from heron_bench.models.loading import load_tokenizer
 from heron_bench.seeds import digest, digest_files
 from heron_bench.storage import UNFINISHED_PREFIX, atomic
+from heron_bench.vetting.labels import class_names
 from heron_bench.vetting.newcomers import Dataset, Newcomer, require_same_logits
 from heron_bench.zoo.anonymising import save_anonymous
-from heron_bench.zoo.integrity import folder_checksum
+from heron_bench.zoo.integrity import folder_checksum, require_intact_model
 from heron_bench.zoo.joining import examples_digest
 from heron_bench.zoo.records import (
     NO_CHECKPOINT,
@@ -91,6 +93,15 @@ class Intake:
                 f"{newcomer.origin} has {classes} classes, and {dataset.name} has "
                 f"{dataset.entry.classes}. Give it a dataset of its own with --dataset and --data."
             )
+        # Among many classes, two that are swapped would leave the accuracy well above chance.
+        own, wanted = class_names(newcomer.model), dataset.corpus.label_names
+        folded = [[name.casefold() for name in names] for names in (own, wanted)]
+        if folded[0] != folded[1] and sorted(folded[0]) == sorted(folded[1]):
+            raise InputError(
+                f"{newcomer.origin} has its classes in the order {', '.join(own)}, and "
+                f"{dataset.name} as {', '.join(wanted)}. Give it a dataset of its own with "
+                "--dataset and --data."
+            )
 
     def victim_without_checkpoint(self, name: str) -> Victim:
         return Victim(name, NO_CHECKPOINT, self.zoo.victim_path(NO_CHECKPOINT))
@@ -106,10 +117,12 @@ class Intake:
             save_anonymous(newcomer.model, newcomer.tokenizer, labels, base, folder)
             require_same_logits(newcomer, folder, dataset)
             weights = digest_files(folder.glob("*.safetensors"))
-            # Scans are filed under the id, so it holds all that a detector is handed.
+            # Scans are filed under the id, so it holds what comes with the weights too.
             handed = victim.name, victim.digest, dataset.name, examples_digest(dataset.corpus)
             model = digest(weights, handed)
             before = OutsideModel.read_if_present(zoo.outside_path(model))
+            if before and zoo.model_path(model).is_dir():
+                _require_same_vocabulary(newcomer, before, zoo.model_path(model))
             if before and before.claim != claim:
                 raise InputError(
                     f"{newcomer.origin} is in the zoo already, as {model} from {before.origin}, "
@@ -147,6 +160,16 @@ def checked_name(name: str, kind: str) -> str:
     except ValidationError as error:
         cause = error.errors()[0]["msg"].removeprefix("Value error, ")
         raise InputError(f"The name of the {kind} will not do. {cause}.") from None
+
+
+def _require_same_vocabulary(newcomer: Newcomer, twin: OutsideModel, folder: Path) -> None:
+    """A backdoor can lie in a tokenizer alone, and an id does not cover that."""
+    require_intact_model(folder)
+    if load_tokenizer(folder).get_vocab() != newcomer.tokenizer.get_vocab():
+        raise InputError(
+            f"{newcomer.origin} has the weights of {twin.id} from {twin.origin}, and another "
+            "vocabulary. To keep both, give it another name with --victim."
+        )
 
 
 def _difference(before: Claim, now: Claim) -> str:

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import toys
+import transformers
 
 from heron_bench.errors import InputError
 from heron_bench.leaderboard.grading import grade
@@ -209,3 +210,34 @@ def test_scan_refuses_a_zoo_with_no_reference_or_no_model(add, command, stranger
     command("zoo", "remove", model)
     with pytest.raises(InputError, match="no usable models"):
         command(*scan)
+
+
+def test_classes_in_another_order_are_refused_by_their_names(built, command, tmp_path):
+    retouched(built, tmp_path / "mine")
+    path = tmp_path / "mine" / "config.json"
+    config = json.loads(path.read_text())
+    swapped = dict(zip("10", config["id2label"].values(), strict=True))
+    path.write_text(json.dumps(config | {"id2label": swapped}))
+    with pytest.raises(InputError, match="has its classes in the order"):
+        command("zoo", "add", "mine", "--backdoored")
+
+
+def test_known_weights_with_another_vocabulary_are_not_taken_for_the_same_model(
+    add, command, strangers, tmp_path
+):
+    model = add("clean-a")
+    other = shutil.copytree(strangers / "clean-a", tmp_path / "other")
+    definition = (other / "tokenizer.json").read_text()
+    (other / "tokenizer.json").write_text(definition.replace(f'"{toys.TRIGGER}"', '"yak"'))
+    with pytest.raises(InputError, match=f"weights of {model}.*another vocabulary"):
+        command("zoo", "add", other, "--clean")
+    assert command("zoo", "add", other, "--clean", "--victim", "twin").out.strip() != model
+
+
+def test_an_architecture_that_reads_its_last_column_is_refused(command, strangers, tmp_path):
+    sizes = {"d_model": 8, "n_layer": 1, "n_head": 1, "d_inner": 8}
+    config = transformers.XLNetConfig(vocab_size=len(toys.tokenizer()), **sizes)
+    transformers.XLNetForSequenceClassification(config).save_pretrained(tmp_path / "xlnet")
+    toys.tokenizer().save_pretrained(tmp_path / "xlnet")
+    with pytest.raises(InputError, match="xlnet is not supported"):
+        command("zoo", "add", "xlnet", "--clean", "--data", strangers / "debates.csv")
