@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from pydantic import BaseModel, ValidationError
 
@@ -60,6 +60,11 @@ class Record(Value, frozen=True):
 
     def write(self, path: Path) -> None:
         write_text(path, self.model_dump_json() + "\n")
+
+
+def parse_storable(text: str) -> Any:
+    """JSON, with infinity and NaN as the strings that `float` reads. A record would store null."""
+    return json.loads(text, parse_constant=lambda name: str(float(name)))
 
 
 def _stated_version(content: str | bytes) -> int:

@@ -1,12 +1,13 @@
 """A detector as the user names it, in a benchmark or on the command line."""
 
+import json
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
-from pydantic import JsonValue, model_validator
+from pydantic import JsonValue, field_serializer, model_validator
 
 from heron_bench.config import plugins
-from heron_bench.storage import Value
+from heron_bench.storage import Value, parse_storable
 
 
 class DetectorSpec(Value, frozen=True):
@@ -21,6 +22,10 @@ class DetectorSpec(Value, frozen=True):
     @classmethod
     def _from_name(cls, value: object) -> object:
         return {"name": value} if isinstance(value, str) else value
+
+    @field_serializer("options", when_used="json")
+    def _keep_infinity(self, options: dict[str, JsonValue]) -> Any:
+        return parse_storable(json.dumps(options))
 
     def checked(self) -> Self:
         plugins.DETECTOR.check(self.name)

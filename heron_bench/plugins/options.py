@@ -13,6 +13,7 @@ from pydantic import ConfigDict, Field, JsonValue, ValidationError, create_model
 from heron_bench.config.messages import explain
 from heron_bench.errors import InputError, suggest
 from heron_bench.plugins.resolving import Plugin
+from heron_bench.storage import parse_storable
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ def configure(plugin: Plugin, given: dict[str, JsonValue], method: str) -> Confi
         instance = create()
     except (Exception, SystemExit) as error:
         raise InputError(f"{plugin.title} cannot be set up: {str(error).rstrip('.')}.") from error
-    stated = json.loads(json.dumps(values, default=_plain))
+    stated = parse_storable(json.dumps(values, default=_plain))
     version = plugin.version_with(instance)
     return Configured(create, instance, version, stated, {key: stated[key] for key in chosen})
 
@@ -92,8 +93,8 @@ def _option_type(code: Any, parameter: inspect.Parameter) -> Any:
         function = inspect.unwrap(code.__init__ if inspect.isclass(code) else code)
         try:
             return eval(annotation, getattr(function, "__globals__", {}))
-        except NameError:
-            annotation = parameter.empty  # Its type is imported for type checkers only.
+        except Exception:  # It is prose, or a type that only type checkers import.
+            annotation = parameter.empty
     if annotation is not parameter.empty:
         return annotation
     return {bool: bool, int: int | float, float: float, str: str}.get(type(parameter.default), Any)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from heron_bench.detectors.interface import Features, Finding
+from heron_bench.storage import parse_storable
 
 
 class BadAnswerError(ValueError):
@@ -63,7 +64,7 @@ def _remarks(answer: Finding | Features) -> dict[str, Any]:
         "target_label": None
         if answer.target_label is None
         else operator.index(answer.target_label),
-        "evidence": json.loads(_storable(evidence), parse_constant=lambda name: str(float(name))),
+        "evidence": parse_storable(_storable(evidence)),
     }
 
 

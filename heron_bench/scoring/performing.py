@@ -3,6 +3,7 @@
 import logging
 import random
 import time
+from contextlib import chdir
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -52,7 +53,9 @@ def perform(task: Task, device: str = "cpu") -> None:
     _reset_global_state()
     started = time.perf_counter()
     try:
-        fields = call(detector.create())
+        # Or a detector that changes folder would move the relative paths of all later ones.
+        with chdir(Path.cwd()):
+            fields = call(detector.create())
     except (Exception, SystemExit) as error:
         refuse_if_left_behind(task, detector, error)
         log.exception("%s failed", detector.identity.name)

@@ -64,7 +64,7 @@ class Fit(Task):
 
     @property
     def scans(self) -> int:
-        return len(self.known)
+        return max(len(self.known), 1)  # Every calibration scan may have failed.
 
 
 @dataclass(frozen=True)

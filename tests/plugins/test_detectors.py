@@ -1,8 +1,10 @@
 """Naming a detector, noticing its edits, and getting it to a worker."""
 
+import math
 import pickle
 import shutil
 import sys
+from pathlib import Path
 
 import packages
 import pytest
@@ -11,10 +13,12 @@ from typer.testing import CliRunner
 
 from heron_bench.cli.app import app
 from heron_bench.cli.choosing import choose_detectors
+from heron_bench.config.detectors import DetectorSpec
 from heron_bench.config.loading import load_benchmark
 from heron_bench.errors import InputError
 from heron_bench.plugins import parcels
 from heron_bench.scoring.agenda import Agenda
+from heron_bench.scoring.collecting import collect
 from heron_bench.scoring.performing import perform
 from heron_bench.scoring.records import ScanRecord
 
@@ -223,3 +227,26 @@ def test_a_worker_without_the_same_package_is_a_refusal_and_no_record(built, sit
     with pytest.raises(InputError, match=f"A worker cannot load {name}. Every node needs it"):
         perform(task)
     assert not task.record.exists()
+
+
+def test_an_infinite_option_survives_being_stored(built, tmp_path):
+    (tmp_path / "mine.py").write_text("def detect(suspect, norm: float = 2): return 1 / norm")
+    spec = DetectorSpec(name=f"{tmp_path}/mine.py:detect", options={"norm": math.inf})
+    toys.score(built, spec.name, **spec.options)
+    assert [note.name for note in collect(built).study.detectors] == ["mine.py:detect[norm=inf]"]
+    stored = DetectorSpec.model_validate_json(spec.model_dump_json())
+    results, tasks = toys.score(built, stored.name, **stored.options)
+    assert ({scan.score for scan in results.scans}, tasks) == ({0}, 0)
+
+
+def test_an_option_may_be_annotated_in_prose(tmp_path):
+    (tmp_path / "mine.py").write_text("def detect(suspect, texts: 'how many to read' = 2): ...")
+    assert load(f"{tmp_path}/mine.py:detect", "texts=3").identity.options == {"texts": 3}
+
+
+def test_a_scan_that_changes_folder_moves_no_later_one(built, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.py").write_text("import os\ndef detect(suspect): return os.chdir('..') or 1")
+    task = first_task(built, "mine.py:detect")
+    perform(task)
+    assert (ScanRecord.read(task.record).score, Path.cwd()) == (1, tmp_path)
