@@ -11,6 +11,7 @@ import toys
 import transformers
 
 from heron_bench.models.numerics import best_device
+from heron_bench.plugins import importing
 from heron_bench.zoo.store import Zoo
 
 torch.set_num_threads(1)
@@ -19,6 +20,12 @@ best_device()
 torch.set_float32_matmul_precision("highest")
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
+
+
+@pytest.fixture(autouse=True)
+def _no_folder_of_an_earlier_plugin():
+    """Or a test that saves and restores `sys.path` would leave that folder on it for good."""
+    importing._open_folder(None)
 
 
 @pytest.fixture

@@ -126,7 +126,7 @@ def test_nothing_is_scanned_or_trained_on_damage_that_still_loads(built, tmp_pat
         flip_a_bit(next(built.root.glob("victims/*/model.safetensors")))
     else:
         (file,) = built.root.glob("datasets/*.json")
-        file.write_text(file.read_text().replace("parcel", "parcek"))
+        file.write_text(file.read_text().replace('"texts":["', '"texts":["x'))
     with pytest.raises(InputError, match=f"The {kind} .* is damaged"):
         toys.score(built, "always")
     lost = built.model_path(first(built, "test").id)
