@@ -12,6 +12,7 @@ from heron_bench.errors import InputError
 from heron_bench.progress import Progress
 from heron_bench.vetting.checkpoints import open_checkpoint
 from heron_bench.vetting.intake import Intake
+from heron_bench.vetting.labels import class_names
 from heron_bench.vetting.newcomers import Dataset, Newcomer, measured, near_chance
 from heron_bench.vetting.suspects import load_suspect
 from heron_bench.zoo.outside import outside_corpus
@@ -97,7 +98,7 @@ def _dataset(intake: Intake, request: Import, listed: Listed, newcomer: Newcomer
     if stored := intake.stored_dataset(name):
         return stored
     rows = pooled_examples([model for model in request.models if model.dataset == listed.dataset])
-    classes = newcomer.model.config.num_labels
+    classes = len(class_names(newcomer.model))
     if strangers := set(rows.labels) - set(range(classes)):
         raise InputError(
             f"The examples of {name} have the label {min(strangers)}, and {listed.folder} has "
