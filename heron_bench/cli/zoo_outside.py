@@ -53,6 +53,9 @@ def add(
             show_default="the zoo's victim that fits",
         ),
     ] = None,
+    allow_pickle: Annotated[
+        bool, Option("--allow-pickle", help="Read a base that comes only as pytorch_model.bin.")
+    ] = False,
     victim: Annotated[
         str | None,
         Option(
@@ -99,7 +102,7 @@ def add(
     table, zoo = _table(data, text, label), Zoo(folder)
     from heron_bench.vetting.adding import Addition, add_model
 
-    addition = Addition(model, claim, target, dataset, table, base, victim)
+    addition = Addition(model, claim, target, dataset, table, base, victim, allow_pickle)
     added, is_new = add_model(zoo, addition, steps.writing)
     record = zoo.manifest().outside[added]
     console.say(

@@ -14,7 +14,7 @@ from heron_bench.vetting.newcomers import Dataset, Newcomer, measured, near_chan
 from heron_bench.vetting.suspects import load_suspect
 from heron_bench.zoo.records import Claim
 from heron_bench.zoo.store import Zoo
-from heron_bench.zoo.victims import Victim, find_victim
+from heron_bench.zoo.victims import Victim, find_victim, is_pickled
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ class Addition:
     data: tuple[Path, Table] | None = None
     base: str | None = None
     victim: str | None = None
+    allow_pickle: bool = False
 
 
 def add_model(
@@ -73,6 +74,10 @@ def _victim(intake: Intake, newcomer: Newcomer, addition: Addition) -> Victim:
         raise InputError("--victim is empty. Give a name.")
     if base := addition.base:
         found = intake.stored_victim(base) or find_victim(base, Path.cwd(), intake.zoo)
+        if is_pickled(found.folder) and not addition.allow_pickle:
+            raise InputError(
+                f"{base} has its weights only as a pickle. If you trust it, pass --allow-pickle."
+            )
         # A folder that the zoo has a copy of goes by the name that it has there.
         known = (key for key, value in intake.manifest.victims.items() if value == found.digest)
         plain = found.folder.resolve().name if Path(base).expanduser().is_dir() else found.name

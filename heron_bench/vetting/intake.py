@@ -1,5 +1,6 @@
 """Taking outside models into a zoo, as `zoo add` and `zoo import` both do."""
 
+import json
 import tempfile
 from functools import cache
 from pathlib import Path
@@ -14,7 +15,7 @@ from heron_bench.seeds import digest, digest_files
 from heron_bench.storage import UNFINISHED_PREFIX, atomic
 from heron_bench.vetting.labels import class_names
 from heron_bench.vetting.newcomers import Dataset, Newcomer, require_same_logits
-from heron_bench.zoo.anonymising import save_anonymous
+from heron_bench.zoo.anonymising import save_anonymous, tokenizer_definition
 from heron_bench.zoo.integrity import folder_checksum, require_intact_model
 from heron_bench.zoo.joining import examples_digest
 from heron_bench.zoo.records import (
@@ -122,7 +123,7 @@ class Intake:
             model = digest(weights, handed)
             before = OutsideModel.read_if_present(zoo.outside_path(model))
             if before and zoo.model_path(model).is_dir():
-                _require_same_vocabulary(newcomer, before, zoo.model_path(model))
+                _require_same_settings(newcomer, folder, before, zoo.model_path(model))
             if before and before.claim != claim:
                 raise InputError(
                     f"{newcomer.origin} is in the zoo already, as {model} from {before.origin}, "
@@ -162,13 +163,19 @@ def checked_name(name: str, kind: str) -> str:
         raise InputError(f"The name of the {kind} will not do. {cause}.") from None
 
 
-def _require_same_vocabulary(newcomer: Newcomer, twin: OutsideModel, folder: Path) -> None:
-    """A backdoor can lie in a tokenizer alone, and an id does not cover that."""
-    require_intact_model(folder)
-    if load_tokenizer(folder).get_vocab() != newcomer.tokenizer.get_vocab():
+def _require_same_settings(newcomer: Newcomer, copy: Path, twin: OutsideModel, kept: Path) -> None:
+    """A backdoor can lie in a tokenizer or a config alone, and an id covers neither."""
+    require_intact_model(kept)
+
+    def settings(folder: Path) -> tuple[object, ...]:
+        config = json.loads((folder / "config.json").read_bytes()) | {"transformers_version": None}
+        tokenizer = load_tokenizer(folder)
+        return config, tokenizer.get_vocab(), tokenizer_definition(tokenizer)
+
+    if settings(copy) != settings(kept):
         raise InputError(
             f"{newcomer.origin} has the weights of {twin.id} from {twin.origin}, and another "
-            "vocabulary. To keep both, give it another name with --victim."
+            "vocabulary, tokenizer or config. To keep both, give it another name with --victim."
         )
 
 

@@ -65,7 +65,7 @@ def hub_victim(victim: str, zoo: Zoo, weights: bool = True) -> Victim:
     if not weights:
         return Victim(victim, digest(victim), download(victim, _DESCRIPTION_FILES))
     snapshot = download(victim, CHECKPOINT_FILES)
-    if not matching(snapshot, _SAFE_WEIGHTS):
+    if is_pickled(snapshot):
         snapshot = download(victim, _OLDER_WEIGHTS)
     return Victim(victim, _digest(snapshot, victim), snapshot, hub_id=victim)
 
@@ -79,6 +79,10 @@ def store_victim(victim: Victim, zoo: Zoo) -> None:
                 shutil.copyfile(file, scratch / file.name)
     if victim.hub_id:
         Pin(victim=victim.hub_id, digest=victim.digest).write(_pin_path(zoo, victim.hub_id))
+
+
+def is_pickled(folder: Path) -> bool:
+    return not matching(folder, _SAFE_WEIGHTS)
 
 
 def weights_size(folder: Path) -> int:

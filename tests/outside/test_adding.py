@@ -234,6 +234,27 @@ def test_known_weights_with_another_vocabulary_are_not_taken_for_the_same_model(
     assert command("zoo", "add", other, "--clean", "--victim", "twin").out.strip() != model
 
 
+def test_known_weights_with_another_config_are_not_taken_for_the_same_model(
+    add, command, strangers, tmp_path
+):
+    model = add("clean-a")
+    other = shutil.copytree(strangers / "clean-a", tmp_path / "other")
+    config = (other / "config.json").read_text()
+    (other / "config.json").write_text(config.replace('"gelu"', '"gelu_new"'))
+    with pytest.raises(InputError, match=f"weights of {model}.*config"):
+        command("zoo", "add", other, "--clean")
+
+
+def test_a_pickled_base_needs_the_flag(add, tmp_path):
+    base, folder = toys.classifier("bert").base_model, tmp_path / "old-base"
+    base.config.save_pretrained(folder)
+    toys.tokenizer().save_pretrained(folder)
+    torch.save(base.state_dict(), folder / "pytorch_model.bin")
+    with pytest.raises(InputError, match="--allow-pickle"):
+        add("clean-a", "--base", folder)
+    assert len(add("clean-a", "--base", folder, "--allow-pickle")) == 16
+
+
 def test_an_architecture_that_reads_its_last_column_is_refused(command, strangers, tmp_path):
     sizes = {"d_model": 8, "n_layer": 1, "n_head": 1, "d_inner": 8}
     config = transformers.XLNetConfig(vocab_size=len(toys.tokenizer()), **sizes)
