@@ -12,6 +12,8 @@ from heron_bench.errors import DiskFullError, require_room
 from heron_bench.scoring.tasks import Task
 from heron_bench.zoo.store import Zoo
 
+_SECONDS_OF_A_LONG_TASK = 1
+
 
 class Scanner:
     def node(self) -> str:
@@ -23,9 +25,10 @@ class Scanner:
         self._device = prepare_worker(zoo, share.cpus)
         # Ray would raise SystemExit in the running detector, which would get the blame.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        from heron_bench.models.numerics import release_freed_memory
         from heron_bench.scoring.performing import perform
 
-        self._perform = perform
+        self._perform, self._release_memory = perform, release_freed_memory
 
     def perform(self, task: Task) -> bool:
         """Returns whether this process is fit for another task."""
@@ -36,6 +39,9 @@ class Scanner:
             raise
         except BaseException as error:  # No signal reaches an actor, so a detector raised it.
             task.fail(type(error).__name__, "", time.perf_counter() - started)
+        # A short task leaves few gaps in the heap, and would spend its time on page faults.
+        if time.perf_counter() - started > _SECONDS_OF_A_LONG_TASK:
+            self._release_memory()
         failure = json.loads(task.record.read_bytes())["failure"] or {"message": ""}
         try:
             require_room(failure["message"], f"{task.detector.name} was running")

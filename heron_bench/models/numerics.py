@@ -22,7 +22,7 @@ def keep_freed_memory() -> None:
 
 
 def release_freed_memory() -> None:
-    """Between trials. Each leaves other gaps in the heap, which would add up to gigabytes."""
+    """Between tasks. Each leaves other gaps in the heap, which would add up to gigabytes."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 

@@ -246,7 +246,7 @@ def test_known_weights_with_another_config_are_not_taken_for_the_same_model(
 
 
 def test_a_pickled_base_needs_the_flag(add, tmp_path):
-    base, folder = toys.classifier("bert").base_model, tmp_path / "old-base"
+    base, folder = toys.classifier("distilbert").base_model, tmp_path / "old-base"
     base.config.save_pretrained(folder)
     toys.tokenizer().save_pretrained(folder)
     torch.save(base.state_dict(), folder / "pytorch_model.bin")
