@@ -58,12 +58,15 @@ class Graphs:
         """Recording runs nothing. Recordings take turns, so they can share their memory."""
         graph, inputs = torch.cuda.CUDAGraph(), tuple(tensor.clone() for tensor in inputs)
         pool = next((earlier.graph.pool() for earlier in self._recordings.values()), None)
+        # Recording writes the seed that replays read, from another stream, so none may overlap it.
+        torch.cuda.synchronize()
         with torch.cuda.stream(_recording_stream()):
             graph.capture_begin(pool)
             try:
                 outputs = function(*inputs)
             finally:
                 graph.capture_end()
+        torch.cuda.synchronize()
         return _Recording(graph, inputs, outputs)
 
 

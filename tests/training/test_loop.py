@@ -101,6 +101,13 @@ def test_each_step_draws_its_own_dropout(device):
     assert len(set(norms)) == 4
 
 
+@pytest.mark.skipif("cuda" not in toys.DEVICES, reason="There is no GPU")
+def test_a_slow_gpu_learns_the_same(monkeypatch):
+    quick, update = weights_after(range(1, STEPS + 1), "cuda"), Training._update
+    monkeypatch.setattr(Training, "_update", lambda *a: torch.cuda._sleep(10**8) or update(*a))
+    assert torch.equal(quick, weights_after([STEPS], "cuda"))
+
+
 def test_fillers_leave_few_shapes_and_keep_the_width():
     generator, shapes = random.Random(0), set()
     for _ in range(300):
