@@ -15,8 +15,8 @@ if TYPE_CHECKING:
 
 _CHUNK = 2**15
 _ONES = np.ones(_CHUNK)
-_SAMPLE = 2**14
-_AROUND_THE_MEDIAN = (0.485, 0.5, 0.515)
+_SAMPLE = 2**15
+_AROUND_THE_MEDIAN = (0.49, 0.5, 0.51)
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,8 @@ def tensor_statistics(values: npt.NDArray[np.float32]) -> list[float]:
     """
     sample = np.sort(values[:: len(values) // _SAMPLE | 1])
     low, centre, high = (sample[int(share * len(sample))] for share in _AROUND_THE_MEDIAN)
+    # Squares lose digits only where the mean dwarfs the spread, so most tensors skip a pass.
+    origin = float(centre) if abs(centre) > sample[-1] - sample[0] else 0.0
     extremes, middle = [], []
     below, total, squares = 0, 0.0, 0.0
     for start in range(0, len(values), _CHUNK):
@@ -58,7 +60,8 @@ def tensor_statistics(values: npt.NDArray[np.float32]) -> list[float]:
         below += int(np.count_nonzero(is_below))
         middle.append(chunk[np.flatnonzero((chunk <= high) > is_below)])
         deviations = chunk.astype(np.float64)
-        deviations -= centre
+        if origin:
+            deviations -= origin
         total += float(deviations @ _ONES[: len(chunk)])
         squares += float(deviations @ deviations)
     ranks = np.array([(len(values) - 1) // 2, len(values) // 2])
@@ -68,4 +71,4 @@ def tensor_statistics(values: npt.NDArray[np.float32]) -> list[float]:
     median = float(pair.mean(dtype=np.float64))
     shift = total / len(values)
     spread = max(squares / len(values) - shift**2, 0) ** 0.5
-    return [float(np.min(extremes)), float(np.max(extremes)), median, float(centre) + shift, spread]
+    return [float(np.min(extremes)), float(np.max(extremes)), median, origin + shift, spread]

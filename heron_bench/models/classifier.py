@@ -17,9 +17,9 @@ from heron_bench.models.encoder import encode, enter
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-# A CPU is quickest while a pass fits its cache, and a GPU when it has few kernels to launch.
-_TOKENS_IN_A_PASS = {"cpu": 2048}
-_TOKENS_IN_AN_ACCELERATED_PASS = 16384
+# Large passes save a GPU launches and a shallow model overhead. To others they only cost memory.
+_TOKENS_IN_A_PASS = {"cpu": 1536, "shallow": 4096, "accelerator": 16384}
+_MOST_SHALLOW_LAYERS = 2
 
 
 class Classifier:
@@ -83,10 +83,15 @@ class Classifier:
             cuts = np.arange(batch_size, len(order), batch_size)
         else:
             ends = np.asarray(lengths)[order].cumsum()
-            budget = _TOKENS_IN_A_PASS.get(self.device.type, _TOKENS_IN_AN_ACCELERATED_PASS)
-            count = math.ceil(ends[-1] / budget)
+            count = math.ceil(ends[-1] / self._tokens_in_a_pass())
             cuts = np.flatnonzero(np.diff((ends - 1) * count // ends[-1])) + 1
         return [part.tolist() for part in np.split(order, cuts)]
+
+    def _tokens_in_a_pass(self) -> int:
+        if self.device.type != "cpu":
+            return _TOKENS_IN_A_PASS["accelerator"]
+        is_shallow = self.encoder is not None and len(self.encoder.layers) <= _MOST_SHALLOW_LAYERS
+        return _TOKENS_IN_A_PASS["shallow" if is_shallow else "cpu"]
 
     def _stock_logits(self, batch: Batch, words: Tensor | None) -> Tensor:
         input_ids, mask = batch.padded(self.pad_id)

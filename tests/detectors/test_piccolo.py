@@ -9,7 +9,6 @@ import transformers
 from sklearn.linear_model import LogisticRegression
 from torch.nn import functional
 
-import heron_bench.models.classifier
 from heron_bench.detectors import Suspect
 from heron_bench.detectors.piccolo import Piccolo
 from heron_bench.detectors.piccolo.dictionary import Dictionary, filled_tokens, turned_tokens
@@ -71,7 +70,7 @@ def dense_objective(suspect, run, values):
 
 @pytest.mark.parametrize(("family", "classes"), [("bert", 3), ("roberta", 2), ("gpt2", 2)])
 def test_losses_and_gradients_match_a_dense_inversion(family, classes, monkeypatch):
-    monkeypatch.setitem(heron_bench.models.classifier._TOKENS_IN_A_PASS, "cpu", 200)
+    monkeypatch.setattr(Classifier, "_tokens_in_a_pass", lambda _: 200)
     suspect = toy_suspect(family, classes)
     search = new_inversion(suspect)
     search.values.normal_(-1, 1, generator=torch.Generator().manual_seed(0))
