@@ -1,5 +1,6 @@
 """Setting up a process that Ray has started."""
 
+import gc
 import logging
 import os
 import socket
@@ -55,10 +56,15 @@ def prepare_worker(zoo: Zoo, cpus: float) -> str:
     )
     os.environ.setdefault("TOKENIZERS_PARALLELISM", str(cpus > 1).lower())
 
+    # Collecting garbage would take a quarter of these imports' time, and find none.
+    gc.disable()
     import torch
 
+    import heron_bench.models.loading  # noqa: F401
     from heron_bench.models.numerics import best_device, keep_freed_memory
 
+    gc.freeze()
+    gc.enable()
     torch.set_num_threads(max(int(cpus), 1))
     keep_freed_memory()
     return best_device() if ray.get_gpu_ids() else "cpu"
