@@ -82,11 +82,14 @@ def test_edited_data_or_an_edited_victim_changes_every_id(plan, tmp_path):
     assert not with_new_data & ids(plan())
 
 
-def test_ids_are_stable_between_versions():
+@pytest.mark.parametrize(
+    ("precision", "known"), [("float32", "39644527d0f3f4cc"), ("auto", "b35a1758f2916abf")]
+)
+def test_ids_are_stable_between_versions(precision, known):
     attack = Attack(kind="word", text="cf", target_label=1, poison_rate=0.03)
     settings = {"max_length": 128, "learning_rate": 1e-4, "steps": 10, "seed": 7}
-    recipe = Recipe(victim="v", data="d", optimizer=Optimizer(), attack=attack, **settings)
-    assert recipe.id == "39644527d0f3f4cc"
+    optimizer = Optimizer(precision=precision)
+    assert Recipe(victim="v", data="d", optimizer=optimizer, attack=attack, **settings).id == known
 
 
 def test_models_draw_their_own_texts_and_targets(plan):
