@@ -1,4 +1,4 @@
-# The paper's study on a six-layer victim. It takes about a quarter of an hour on one H100.
+# The paper's study on a six-layer victim.
 name: paper-minilm
 description: The paper's study on MiniLM-L6 and SST-2, for one GPU
 datasets: [sst2]
