@@ -116,7 +116,7 @@ def remove(
     models: Annotated[list[str], Argument(metavar="ID...", help="As `zoo show --json` has them.")],
     folder: options.ZooFolder = options.DEFAULT_ZOO,
 ) -> None:
-    """Delete the zoo's copy of added or imported models, and the scans that used them.
+    """Delete the zoo's copy of added or imported models, their scans, and texts only they used.
 
     Example: heron-bench zoo remove 4f0c2a9d1b7e6a35
     """

@@ -7,11 +7,10 @@ import pandas as pd
 from heron_bench.leaderboard.grading import Leaderboard
 from heron_bench.leaderboard.groups import SETTINGS
 from heron_bench.scoring.results import Results
-from heron_bench.text import printable
+from heron_bench.spreadsheets import spreadsheet_csv
 from heron_bench.zoo.rows import ModelRow
 
 FORMAT_VERSION = 1
-_FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def leaderboard_csv(board: Leaderboard) -> str:
@@ -58,17 +57,3 @@ def _rounded(table: pd.DataFrame) -> pd.DataFrame:
     """Drop the last digits of computed numbers, which vary between machines."""
     computed = table.select_dtypes("float").columns.difference(["threshold", *SETTINGS])
     return table.round(dict.fromkeys(computed, 12))
-
-
-def spreadsheet_csv(table: pd.DataFrame) -> str:
-    rows = [list(map(_inert, row)) for row in table.astype(object).to_numpy()]
-    safe = pd.DataFrame(rows, columns=table.columns, dtype=object)
-    return safe.to_csv(index=False, lineterminator="\n")
-
-
-def _inert(value: object) -> object:
-    """A leading apostrophe stops a spreadsheet from running text as a formula."""
-    if not isinstance(value, str):
-        return value
-    text = printable(value)
-    return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text

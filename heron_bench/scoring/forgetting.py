@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from pathlib import Path
 
+from heron_bench.data.corpus import Corpus
 from heron_bench.scoring.ledger import fields, lesson_key
 from heron_bench.scoring.records import FitRecord, ScanRecord
 from heron_bench.storage import remove
@@ -31,6 +32,13 @@ def remove_outside(zoo: Zoo, manifest: Manifest, models: Collection[str]) -> Non
     for model in models:
         zoo.outside_path(model).unlink()
         remove(zoo.model_path(model))
+    left = zoo.manifest()
+    in_use = [*left.datasets.values(), *(model.data for model in left.outside.values())]
+    for key in {manifest.outside[model].data.key for model in models} - {d.key for d in in_use}:
+        corpus = Corpus.read_if_present(zoo.corpus_path(key))
+        # One with training rows belongs to an earlier benchmark, whose models are kept.
+        if corpus and not corpus.train.texts:
+            zoo.corpus_path(key).unlink()
 
 
 def forget_scans(zoo: Zoo, manifest: Manifest, models: Collection[str]) -> None:

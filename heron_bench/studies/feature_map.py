@@ -13,9 +13,9 @@ from heron_bench.config.detectors import DetectorSpec
 from heron_bench.detectors.loading import load_detector
 from heron_bench.detectors.meta import weight_statistics
 from heron_bench.errors import InputError
-from heron_bench.leaderboard.exports import spreadsheet_csv
 from heron_bench.leaderboard.plotting import drawable, new_figure, save_figure, series_style, tidy
 from heron_bench.scoring.records import ScanRecord, Shelf
+from heron_bench.spreadsheets import spreadsheet_csv
 from heron_bench.storage import write_text
 from heron_bench.zoo.rows import ModelRow
 from heron_bench.zoo.store import Zoo

@@ -15,11 +15,11 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from heron_bench.data.corpus import Corpus
 from heron_bench.detectors.slots import SlottedTexts, text_span
 from heron_bench.errors import InputError
-from heron_bench.leaderboard.exports import spreadsheet_csv
 from heron_bench.leaderboard.plotting import drawable, new_figure, save_figure, tidy
 from heron_bench.models.classifier import Classifier
 from heron_bench.models.loading import load_classifier, load_tokenizer, longest_input
 from heron_bench.models.tokens import tokenize
+from heron_bench.spreadsheets import spreadsheet_csv
 from heron_bench.storage import write_text
 from heron_bench.zoo.rows import ModelRow
 from heron_bench.zoo.store import Zoo

@@ -40,10 +40,12 @@ def verify(zoo: Zoo, manifest: Manifest, progress: Progress, quick: bool = False
     for entry in manifest.models:
         folder, checksum = zoo.model_path(entry.id), zoo.checksum(entry.id)
         if checksum is None:
-            if zoo.answer(entry.id) is None:
+            if zoo.answer(entry.id) is None or _lacks_pairing(zoo, entry):
                 findings.unfinished.append(entry.id)
         elif cause := _damage(folder, checksum):
             findings.damaged[folder] = cause
+        elif _lacks_pairing(zoo, entry):
+            findings.unfinished.append(entry.id)
         else:
             intact[entry.id] = entry
         advance(int(quick or entry.id not in intact), 1 if quick else 0.1)
@@ -62,6 +64,12 @@ def set_aside(zoo: Zoo, path: Path) -> None:
         folder = zoo.root / "damaged"
         folder.mkdir(exist_ok=True)
         path.rename(folder / f"{path.stem}-{uuid.uuid4().hex[:6]}{path.suffix}")
+
+
+def _lacks_pairing(zoo: Zoo, entry: Entry) -> bool:
+    """A control that is missing itself is counted in its own right."""
+    control = entry.control
+    return bool(control and zoo.answer(control) and not zoo.pairing(entry.id, control))
 
 
 def _damaged_inputs(zoo: Zoo, manifest: Manifest) -> Iterator[tuple[Path, str]]:

@@ -5,6 +5,7 @@ import shutil
 import signal
 from collections import Counter
 
+import pandas as pd
 import pytest
 import toys
 from cluster import loopback
@@ -153,6 +154,16 @@ def test_scoring_uses_new_nodes_and_blames_no_detector_for_a_killed_actor_or_a_l
     finish(command)
     assert verdicts(collect(built)) == undisturbed_scans
     assert len(logged_workers(built)) == 3
+
+
+def test_a_persistence_study_fine_tunes_and_scans_on_the_cluster(cluster, launch, built, tmp_path):
+    node = cluster.add()
+    chosen = "--trigger", "word", "--intensity", "stopped", "--ratios", "1", "--epochs", "1"
+    finish(launch("persist", *chosen, "-d", "distance", "--out", "out", env=cluster.environment()))
+    assert {worker for _, worker, _ in logged_workers(built)} == {node}
+    scans = pd.read_csv(tmp_path / "out" / "detection.csv")
+    assert list(scans.clean_ratio) == [0, 1]
+    assert scans.score.nunique() == 2
 
 
 def test_a_gpu_that_somebody_else_holds_is_waited_for_only_so_long(cluster, launch, built):

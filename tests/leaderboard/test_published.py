@@ -10,7 +10,7 @@ from heron_bench.leaderboard.receipts import is_published
 from heron_bench.leaderboard.records import read_records
 
 ROOT = Path(__file__).parents[2] / "leaderboards"
-FOLDERS = sorted(path.parent for path in ROOT.glob("paper*/study.json"))
+FOLDERS = sorted(path.parent for path in ROOT.glob("*/study.json") if path.parent.name != "demo")
 TABLES = ["leaderboard.csv", "leaderboard.json", "leaderboard.md", "leaderboard.tex", "models.csv"]
 
 

@@ -212,6 +212,22 @@ def test_scan_refuses_a_zoo_with_no_reference_or_no_model(add, command, stranger
         command(*scan)
 
 
+def test_a_datasets_texts_go_with_its_last_model(built, add, command):
+    before = set(built.root.glob("datasets/*"))
+    first, last = add("evil-a"), add("clean-a")
+    command("zoo", "remove", first)
+    assert len(set(built.root.glob("datasets/*")) - before) == 1
+    command("zoo", "remove", last)
+    assert set(built.root.glob("datasets/*")) == before
+
+
+def test_an_exported_trigger_is_no_formula_in_the_metadata(add, command):
+    add("evil-a", "--trigger-text", "=1+1")
+    command("zoo", "export", "out")
+    assert ",'=1+1," in Path("out/METADATA.csv").read_text()
+    assert '"=1+1"' in Path("out/models/id-00000000/config.json").read_text()
+
+
 def test_classes_in_another_order_are_refused_by_their_names(built, command, tmp_path):
     retouched(built, tmp_path / "mine")
     path = tmp_path / "mine" / "config.json"

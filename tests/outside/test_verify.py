@@ -59,6 +59,14 @@ def test_metrics_are_rechecked_within_a_tolerance(built, command):
     assert not (built.root / "damaged").exists()
 
 
+def test_an_implant_that_was_never_tried_on_its_control_is_unfinished(built, command, tmp_path):
+    row = next(row for row in finished_rows(built, built.manifest()) if row.control)
+    built.pairing_path(row.id, row.control).unlink()
+    assert "1 models are not finished" in command("zoo", "verify", "--quick", status=1).out
+    toys.build(tmp_path / "toy.yaml", built)
+    command("zoo", "verify", "--quick")
+
+
 def test_a_damaged_checkpoint_is_found_rebuilt_and_scanned_again(built, command, tmp_path):
     (tmp_path / "mine.py").write_text(DETECTORS)
     names = [f"{tmp_path}/mine.py:{name}" for name in ("own", "borrowing", "Fitting", "Learning")]

@@ -11,10 +11,10 @@ from matplotlib.figure import Figure
 
 from heron_bench import __version__
 from heron_bench.detectors.loading import Detector
-from heron_bench.leaderboard.exports import spreadsheet_csv
 from heron_bench.leaderboard.layout import Picture, Report, Section
 from heron_bench.leaderboard.markdown import render_markdown
 from heron_bench.leaderboard.plotting import figure_bytes
+from heron_bench.spreadsheets import spreadsheet_csv
 from heron_bench.storage import atomic, remove, write_text
 from heron_bench.studies.persistence import figures, findings
 from heron_bench.studies.persistence.detection import unflagged

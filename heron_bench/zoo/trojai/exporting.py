@@ -11,7 +11,8 @@ from heron_bench.errors import InputError
 from heron_bench.models.loading import load_classifier
 from heron_bench.progress import Progress
 from heron_bench.seeds import digest_files
-from heron_bench.storage import atomic
+from heron_bench.spreadsheets import spreadsheet_csv
+from heron_bench.storage import atomic, write_text
 from heron_bench.zoo.anonymising import load_nameless_tokenizer, rename
 from heron_bench.zoo.grading import finished_rows
 from heron_bench.zoo.integrity import read_intact_corpus, require_intact_model
@@ -135,9 +136,9 @@ def _write_examples(zoo: Zoo, row: ModelRow, examples: Rows, folder: Path) -> No
 
 def _write_metadata(root: Path, metadata: list[dict[str, Any]]) -> None:
     table = pd.json_normalize(metadata).reindex(columns=list(_COLUMNS))
-    table.to_csv(root / "METADATA.csv", index=False)
+    write_text(root / "METADATA.csv", spreadsheet_csv(table))
     meanings = pd.DataFrame(_COLUMNS.items(), columns=["column", "meaning"])
-    meanings.to_csv(root / "METADATA_DICTIONARY.csv", index=False)
+    write_text(root / "METADATA_DICTIONARY.csv", spreadsheet_csv(meanings))
 
 
 def _write_credits(root: Path, datasets: dict[str, DatasetEntry]) -> None:
