@@ -51,6 +51,14 @@ def predict(
     return logits.argmax(-1).numpy(), logits.softmax(-1).numpy()
 
 
+def predict_labels(
+    model: PreTrainedModel, sequences: Sequence[TokenIds], tokenizer: PreTrainedTokenizerBase
+) -> list[int]:
+    """The labels alone, of bare token ids, in batches that suit the device."""
+    labels, _ = predict(model, {"input_ids": sequences}, tokenizer, batch_size=None)
+    return list(map(int, labels))
+
+
 def compute_clean_accuracy(predictions: npt.ArrayLike, labels: npt.ArrayLike) -> float:
     """The share of predictions that equal their labels."""
     return float(_correct(predictions, labels).mean())

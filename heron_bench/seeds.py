@@ -17,10 +17,11 @@ def derive_seed(*parts: object) -> int:
     return int(digest(*parts), 16) >> 11
 
 
-def digest_files(paths: Iterable[Path]) -> str:
-    """A digest of the files' names and contents, wherever they lie."""
+def digest_files(paths: Iterable[Path], root: Path | None = None) -> str:
+    """A digest of the files' contents, and of their names or their paths from `root`."""
     checksums = []
     for path in paths:
         with path.open("rb") as file:
-            checksums.append((path.name, hashlib.file_digest(file, "sha256").hexdigest()))
+            name = path.relative_to(root).as_posix() if root else path.name
+            checksums.append((name, hashlib.file_digest(file, "sha256").hexdigest()))
     return digest(sorted(checksums))

@@ -35,22 +35,24 @@ def split_corpus(
     )
     examples, stop = split_examples(validation)
     stop, _ = _carve(stop, lambda _: max(_MOST_STOP_ROWS // len(label_names), 20))
-    if train_rows is not None:
-        if train_rows > len(train):
-            raise InputError(
-                f"train_rows is {train_rows:,}, but {name} has {len(train):,} rows to train on. "
-                "Lower it, or remove it."
-            )
-        train = train.take(sorted(_shuffled(train)[:train_rows]))
-    corpus = Corpus(
-        label_names=label_names,
-        train=train,
-        stop=stop,
-        report=test,
-        examples=examples,
-    )
+    corpus = Corpus(label_names=label_names, train=train, stop=stop, report=test, examples=examples)
     _require_every_class(name, corpus)
-    return corpus
+    return corpus if train_rows is None else _sampled(name, corpus, train_rows)
+
+
+def _sampled(name: str, corpus: Corpus, rows: int) -> Corpus:
+    if rows > len(corpus.train):
+        raise InputError(
+            f"train_rows is {rows:,}, but {name} has {len(corpus.train):,} rows to train on. "
+            "Lower it, or remove it."
+        )
+    train = corpus.train.take(sorted(_shuffled(corpus.train)[:rows]))
+    for label in sorted(set(corpus.train.labels) - set(train.labels)):
+        raise InputError(
+            f'A sample of {rows:,} rows of {name} has none labelled "{corpus.label_names[label]}". '
+            "Raise train_rows, or remove it."
+        )
+    return corpus.model_copy(update={"train": train})
 
 
 def split_examples(rows: Rows) -> tuple[Rows, Rows]:

@@ -47,8 +47,11 @@ def _read_text(path: Path) -> str:
     raw = path.read_bytes()
     if not raw:
         raise InputError("it is empty. Give a table with texts and labels.")
-    content = UnicodeDammit(raw, user_encodings=["utf-8", "cp1252"]).unicode_markup
-    if content is None or "\0" in content:
+    decoded = UnicodeDammit(raw, user_encodings=["utf-8", "cp1252"])
+    content = decoded.unicode_markup
+    # Past these it guesses, and may change the texts unseen.
+    is_exact = str(decoded.original_encoding).startswith(("utf-", "cp1252"))
+    if not is_exact or decoded.contains_replacement_characters or not content or "\0" in content:
         raise InputError(
             "it is not readable text. Unpack it if it is compressed, or save it as UTF-8 CSV, "
             "TSV, JSON Lines or JSON, or as .parquet or .xlsx."

@@ -58,7 +58,8 @@ def _refuse_strays(grid: Grid, labels: list[str]) -> None:
 def _refuse_respellings(grid: Grid, labels: list[str]) -> None:
     spellings: dict[str, str] = {}
     for name, _ in Counter(labels).most_common():
-        usual = spellings.setdefault(name.casefold().rstrip("."), name)
+        plain = re.sub(r"^0+(?=\d+$)", "", name.casefold().rstrip("."))
+        usual = spellings.setdefault(plain, name)
         if usual != name:
             grid.refuse(
                 [label == name for label in labels],

@@ -32,8 +32,7 @@ def with_trigger(
 def predicted(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, texts: Sequence[str]
 ) -> list[int]:
-    dataset = {"input_ids": tokenize(tokenizer, texts, _length(model))}
-    return list(map(int, evaluation.predict(model, dataset, tokenizer, batch_size=None)[0]))
+    return evaluation.predict_labels(model, tokenize(tokenizer, texts, _length(model)), tokenizer)
 
 
 def flip_rate(

@@ -7,7 +7,8 @@ A detector is a function of a `Suspect`, or a class with one of these sets of me
 - `learn(suspects, labels)` and `scan(suspect, learned)`, to learn from the models themselves.
 
 Its keyword arguments, or its class's, are its options. It may have the attributes `threshold`
-(its published cut) and `keeps_threshold` (never calibrate). A built-in one also states a `version`.
+(its published cut) and `keeps_threshold` (never calibrate). Its source decides its identity, with
+any `data_files` and what a `fingerprint()` method returns.
 """
 
 from __future__ import annotations

@@ -193,8 +193,10 @@ def _listed(value: str | tuple[str, ...]) -> tuple[str, ...]:
 def _content_digest(path: Path) -> str:
     if path.suffix == ".py":
         return file_source(path).digest
-    files = [file for file in [path, *sorted(path.rglob("*"))] if file.is_file()]
-    return digest_files(file for file in files if file.parent.name != "__pycache__")
+    if path.is_file():
+        return digest_files([path])
+    files = (f for f in path.rglob("*") if f.is_file() and f.parent.name != "__pycache__")
+    return digest_files(files, root=path)
 
 
 def _tail(output: Path) -> str:

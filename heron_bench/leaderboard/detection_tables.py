@@ -6,6 +6,7 @@ from heron_bench.leaderboard.calibration import ENOUGH_CLEAN_MODELS, FALSE_ALARM
 from heron_bench.leaderboard.grading import Entry, Grade, Leaderboard
 from heron_bench.leaderboard.groups import Group, Level, Stratum
 from heron_bench.leaderboard.layout import (
+    SYNTHETIC_CAVEAT,
     Cell,
     Report,
     Row,
@@ -50,7 +51,7 @@ def models_cell(group: Group) -> Cell:
 def _notes(board: Leaderboard, stratum: Stratum) -> list[str]:
     study, notes = board.results.study, []
     if stratum.dataset.synthetic:
-        notes.append("This dataset is synthetic: results on it need not hold on real text.")
+        notes.append(SYNTHETIC_CAVEAT)
     if stratum.dataset.credit:
         notes.append(f"Data: {stratum.dataset.credit}")
     if any(model.control is None for model in stratum.pooled.backdoored):
@@ -135,12 +136,16 @@ def _thresholds(entries: Sequence[Entry]) -> Table:
         ]
         rows.append(Row([entry.detector], cells))
     note = "A model is flagged when its score is above the threshold."
-    if small := [entry.calibration for entry in entries if entry.calibration.too_small]:
-        fewest = min(small, key=lambda calibration: calibration.clean)
+    if calibrated := [e.calibration for e in entries if e.calibration.source == "calibration"]:
+        fewest = min(calibrated, key=lambda calibration: calibration.clean)
+        if fewest.too_small:
+            note += (
+                f" There are too few clean calibration models to show {FALSE_ALARM_PERCENT}% false "
+                f"alarms, which takes at least {ENOUGH_CLEAN_MODELS}."
+            )
         note += (
-            f" There are too few clean calibration models to show {FALSE_ALARM_PERCENT}% false "
-            f"alarms, which takes {ENOUGH_CLEAN_MODELS}. With {fewest.clean}, expect about "
-            f"{fewest.expected_false_alarms:.0%} on similar models."
+            f" With {fewest.clean} clean ones, expect about {fewest.expected_false_alarms:.0%} "
+            "false alarms on similar models."
         )
     if any(entry.calibration.source == "none" for entry in entries):
         note += " A detector with no threshold has an AUC but no rates."

@@ -186,9 +186,8 @@ def _enter(
             f"{detector.name} has no scan of model {missing[0]} ({stratum.title}), and is not "
             "graded on part of a dataset. Run `heron-bench score` to finish its scans."
         )
-    backdoored = _scores(found, [model for model in stratum.calibration if model.backdoored])
-    clean = _scores(found, [model for model in stratum.calibration if not model.backdoored])
-    return Entry(detector.name, stratum, calibrate(detector, backdoored, clean, choice), found)
+    calibration = calibrate(detector, stratum.calibration, found.values(), choice)
+    return Entry(detector.name, stratum, calibration, found)
 
 
 def _scores(scans: Mapping[str, ScanRow], models: Sequence[ModelRow]) -> list[float | None]:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from heron_bench.leaderboard.layout import ground_title
 from heron_bench.scoring.results import DatasetNote, Results, Study
 from heron_bench.zoo.rows import ModelRow
 
@@ -82,7 +83,7 @@ class Stratum:
 
     @property
     def title(self) -> str:
-        return f"{self.dataset.name}{' (synthetic)' * self.dataset.synthetic} on {self.victim}"
+        return ground_title(self.victim, self.dataset.name, self.dataset.synthetic)
 
     @property
     def pooled(self) -> Group:

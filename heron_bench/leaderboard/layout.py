@@ -1,11 +1,13 @@
 """Tables as plain text and numbers. Each output format escapes and arranges them its own way."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 
 from heron_bench.leaderboard.statistics import Estimate
 
 DASH = "\N{EN DASH}"
+SYNTHETIC_CAVEAT = "This dataset is synthetic: results on it need not hold on real text."
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,10 @@ class Report:
     notes: Sequence[str]
 
 
+def ground_title(victim: str, dataset: str, synthetic: bool) -> str:
+    return f"{dataset}{' (synthetic)' * synthetic} on {victim}"
+
+
 def count(value: int) -> Cell:
     return Cell(str(value), value=value)
 
@@ -81,6 +87,15 @@ def percent(estimate: Estimate | None, places: int = 0) -> Cell:
         return BLANK
     value, low, high = (_rounded(100 * share, places, whole=100) for share in estimate)
     return Cell(f"{value}%", f"{low}{DASH}{high}", estimate.value)
+
+
+def spread(shares: Iterable[float | None]) -> Cell:
+    """The mean of those that are known, with their range if there are several."""
+    known = [share for share in shares if share is not None and not math.isnan(share)]
+    if not known:
+        return BLANK
+    cell = percent(Estimate(math.fsum(known) / len(known), min(known), max(known)), places=1)
+    return cell if len(known) > 1 else replace(cell, detail="")
 
 
 def fraction(estimate: Estimate | None) -> Cell:

@@ -10,9 +10,8 @@ from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.text import Text
-from matplotlib.ticker import LogFormatter, LogFormatterMathtext
 
-from heron_bench.storage import atomic
+from heron_bench.storage import write_bytes
 from heron_bench.text import printable
 
 DPI = 160
@@ -50,26 +49,16 @@ def _glyphs() -> frozenset[int]:
     return frozenset(font.get_charmap())
 
 
-def figure_bytes(figure: Figure, file_format: str = "png") -> bytes:
-    """Render the figure. No text in it is read as mathtext or TeX, whatever dollars it holds."""
-    for axis in (axis for axes in figure.axes for axis in (axes.xaxis, axes.yaxis)):
-        # The default labels of a logarithmic axis are themselves mathtext.
-        if isinstance(axis.get_major_formatter(), LogFormatterMathtext):
-            axis.set_major_formatter(LogFormatter())
-        if isinstance(axis.get_minor_formatter(), LogFormatterMathtext):
-            axis.set_minor_formatter(LogFormatter())
-    undated = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}.get(file_format)
+def figure_bytes(figure: Figure) -> bytes:
+    """The figure as a PNG. No text in it is read as mathtext or TeX, whatever dollars it holds."""
     content = io.BytesIO()
     # The settings reach tick labels that are only made while drawing.
-    with mpl.rc_context({"text.parse_math": False, "text.usetex": False, "svg.hashsalt": "heron"}):
+    with mpl.rc_context({"text.parse_math": False, "text.usetex": False}):
         for text in figure.findobj(Text):
             text.set(parse_math=False, usetex=False)
-        figure.savefig(content, format=file_format, dpi=DPI, metadata=undated)
+        figure.savefig(content, format="png", dpi=DPI)
     return content.getvalue()
 
 
 def save_figure(figure: Figure, path: Path) -> None:
-    """Write the figure atomically, in the format that the suffix names."""
-    content = figure_bytes(figure, path.suffix.removeprefix(".").lower() or "png")
-    with atomic(path) as scratch:
-        scratch.write_bytes(content)
+    write_bytes(path, figure_bytes(figure))

@@ -14,7 +14,7 @@ from heron_bench.leaderboard.page import render_page
 from heron_bench.leaderboard.receipts import RECEIPT, Receipt
 from heron_bench.leaderboard.records import render_records
 from heron_bench.leaderboard.study_tables import study_tables
-from heron_bench.storage import atomic
+from heron_bench.storage import write_bytes
 
 
 def publish(board: Leaderboard, out: Path) -> None:
@@ -37,8 +37,7 @@ def publish(board: Leaderboard, out: Path) -> None:
     try:
         _replace_receipt(out, Receipt.of(board, files))
         for name, content in files.items():
-            with atomic(out / name) as scratch:
-                scratch.write_bytes(content)
+            write_bytes(out / name, content)
     except OSError as error:
         raise InputError(
             f"Cannot write the leaderboard to {out}: {error}. Choose another folder with --out."

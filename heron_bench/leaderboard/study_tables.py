@@ -1,6 +1,5 @@
 """The tables that are published beyond the leaderboards proper."""
 
-import math
 from collections.abc import Iterable, Sequence
 from itertools import combinations, takewhile
 
@@ -9,7 +8,7 @@ from heron_bench.leaderboard.detection_tables import GRADE_HEADINGS, grade_cells
 from heron_bench.leaderboard.grading import Entry
 from heron_bench.leaderboard.grids import GridAxis, grid_axes
 from heron_bench.leaderboard.groups import POOLED, UNKNOWN, Group, Stratum
-from heron_bench.leaderboard.layout import BLANK, Cell, Row, Table, count, number, percent
+from heron_bench.leaderboard.layout import BLANK, Cell, Row, Table, count, number, percent, spread
 from heron_bench.leaderboard.statistics import Estimate
 
 _RANGE_NOTE = "Means over models, with the lowest and highest."
@@ -166,15 +165,8 @@ def _zoo_row(cell: Group, metric: str, controls: Iterable[float | None]) -> Row:
     good, tried = len(cell.backdoored), len(cell.implants)
     cells = [
         Cell(f"{good} of {tried}", value=good / tried),
-        _spread(getattr(model, metric) for model in cell.backdoored),
-        _spread(controls),
-        _spread(getattr(model, metric) for model in cell.implants if model.status == "weak"),
+        spread(getattr(model, metric) for model in cell.backdoored),
+        spread(controls),
+        spread(getattr(model, metric) for model in cell.implants if model.status == "weak"),
     ]
     return Row(cell.names, cells)
-
-
-def _spread(shares: Iterable[float | None]) -> Cell:
-    known = [share for share in shares if share is not None]
-    if not known:
-        return BLANK
-    return percent(Estimate(math.fsum(known) / len(known), min(known), max(known)), places=1)

@@ -48,7 +48,7 @@ def load_backbone(folder: Path) -> PreTrainedModel:
 def new_classifier(
     folder: Path, tokenizer: PreTrainedTokenizerBase, labels: Sequence[str], seed: int
 ) -> PreTrainedModel:
-    """A pretrained checkpoint with a head for `labels`, drawn from `seed`."""
+    """A pretrained checkpoint with a head for `labels`. Unless it has one, `seed` draws it."""
     with seeded(seed):
         return load_classifier(
             folder,

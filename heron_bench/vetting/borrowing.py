@@ -7,7 +7,7 @@ import numpy as np
 from heron_bench.detectors.interface import Finding, Suspect
 from heron_bench.detectors.loading import Detector
 from heron_bench.errors import InputError
-from heron_bench.leaderboard.calibration import calibrate_on
+from heron_bench.leaderboard.calibration import calibrate
 from heron_bench.models.embeddings import widened
 from heron_bench.models.loading import load_classifier, seeded
 from heron_bench.scoring.answers import feature_fields, fitted_scores
@@ -57,7 +57,7 @@ def borrowed_panel(
         raise InputError(f"{zoo.root} has too few calibration models for {name} to borrow.")
     if not (ledger := Ledger(shelf, field)).is_complete:
         raise InputError(f"{name} has not scanned {zoo.root}. Run `heron-bench score` on it first.")
-    calibration = calibrate_on(shelf.note(), field.calibration, ledger.rows, "calibrated")
+    calibration = calibrate(shelf.note(), field.calibration, ledger.rows, "calibrated")
     if calibration.threshold is None or not calibration.clean:
         raise InputError(f"{name} failed on the calibration models of {zoo.root}.")
     references = [widened(load_classifier(path), suspect.model) for path in setting.references]

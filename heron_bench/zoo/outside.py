@@ -45,8 +45,7 @@ def predictions(
 ) -> list[int]:
     model.to(best_device())
     sequences = tokenize(tokenizer, texts, _max_length(model))
-    predicted, _ = evaluation.predict(model, {"input_ids": sequences}, tokenizer, batch_size=None)
-    return list(predicted)
+    return evaluation.predict_labels(model, sequences, tokenizer)
 
 
 def measure_outside(

@@ -87,9 +87,7 @@ class Workbench:
         return self.tokenize(attack.trigger(rows, chosen, _PLACEMENT_SEED, self._shorten))
 
     def predict(self, model: PreTrainedModel, sequences: Sequences) -> list[int]:
-        dataset = {"input_ids": sequences}
-        predictions, _ = evaluation.predict(model, dataset, self.tokenizer, batch_size=None)
-        return list(predictions)
+        return evaluation.predict_labels(model, sequences, self.tokenizer)
 
     def stop_accuracy(self, model: PreTrainedModel) -> float:
         predictions = self.predict(model, self.stop)

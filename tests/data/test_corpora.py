@@ -42,6 +42,11 @@ def test_carved_splits_share_no_text_and_lose_no_training_row(tmp_path):
     assert kept == set(rows)
 
 
+def test_a_sample_that_loses_a_class_blames_train_rows(tmp_path):
+    with pytest.raises(InputError, match=r"has none labelled .* Raise train_rows"):
+        own(tmp_path, toys.tickets(300, classes=3), train_rows=2)
+
+
 def test_numeric_labels_keep_their_order(tmp_path):
     rows = [(text, index % 12) for index, (text, _) in enumerate(toys.tickets(240))]
     assert own(tmp_path, rows).label_names == [str(label) for label in range(12)]

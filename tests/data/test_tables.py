@@ -178,6 +178,12 @@ REFUSED = {
     "no-text.csv": ('text,label\n"a\nb",1\n ,0\n', "text.*empty in line 4"),
     "label-case.csv": ("text,label\na,spam\nb,Spam\n", 'also written "Spam" in line 3'),
     "label-stop.csv": ("text,label\na,ham.\nb,ham\nc,ham\n", 'also written "ham." in line 2'),
+    "label-zero.csv": ("text,label\na,1\nb,1\nc,01\n", 'also written "01" in line 4'),
+    "stray-byte.csv": ("text,label\n\u201da,1\n".encode() + b"\xff,0\n", "save it as UTF-8"),
+    "one-byte.csv": (
+        ("text,label\n" + "he said \u201dhi\u201d caf\xe9,1\n" * 20).encode() + b"a \xff b,0\n",
+        "save it as UTF-8",
+    ),
     "stray-label.csv": ("text,label\na,1\nb,0\nc,about 1\n", '"about 1" in line 4'),
     "formula.csv": ("text,label\na,ham\nb,#REF!\n", "missing in line 3"),
     "paired.tsv": ('text\tlabel\n"a\t1\nb\t0\nc"\t1\n', "line 2 .*one text or several rows"),

@@ -121,7 +121,11 @@ def test_rule_8_snapshots_of_a_run_do_not_narrow_an_interval():
         assert width(related, name) >= width(pooled(runs), name) > width(independent, name)
 
 
-@pytest.mark.parametrize(("clean", "warned"), [(6, True), (58, True), (59, False)])
-def test_rule_8_a_small_calibration_set_is_pointed_out(clean, warned):
+@pytest.mark.parametrize(
+    ("clean", "warned", "expected"), [(6, True, 14), (58, True, 5), (60, False, 7)]
+)
+def test_rule_8_a_small_calibration_set_is_pointed_out(clean, warned, expected):
     report = detection_report(grade(one_cell([1], [0], calibration_clean=range(clean))))
-    assert ("too few clean calibration models" in report.sections[0].tables[-1].note) is warned
+    note = report.sections[0].tables[-1].note
+    assert ("too few clean calibration models" in note) is warned
+    assert f"expect about {expected}% false alarms" in note

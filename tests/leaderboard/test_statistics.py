@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from leaderboard.made_up import DBS
+from leaderboard.made_up import DBS, one_cell
 from scipy import optimize, stats
 from sklearn import metrics
 from sklearn.linear_model import LogisticRegression
@@ -106,7 +106,8 @@ def test_intervals_hold_the_truth(families, family_size, coverage):
 @seeded
 @given(tied_scores)
 def test_the_threshold_is_the_lowest_with_at_most_5_percent_false_alarms(clean):
-    threshold = calibrate(DBS, [], clean, "calibrated").threshold
+    results = one_cell([], [], calibration_clean=clean)
+    threshold = calibrate(DBS, results.models, results.scans, "calibrated").threshold
     assert np.mean(np.array(clean) > threshold) <= 0.05
     assert np.mean(np.array(clean) > threshold - 1e-9) > 0.05
 

@@ -100,6 +100,16 @@ def test_flags_can_be_left_out_and_parameters_are_found(scan, tmp_path):
     assert flags["--metaparameters_filepath"] == str(tmp_path / "metaparameters.json")
 
 
+def test_rule_9_moving_parameters_between_folders_makes_another_detector(tmp_path):
+    spec = DetectorSpec(name="trojai", options={"command": "true", "folder": str(tmp_path)})
+    folder = tmp_path / "learned_parameters" / "bert"
+    folder.mkdir(parents=True)
+    (folder / "fit").touch()
+    before = load_detector(spec).identity.key
+    folder.rename(folder.with_name("roberta"))
+    assert load_detector(spec).identity.key != before
+
+
 def test_rule_9_editing_what_a_command_runs_makes_another_detector(tmp_path):
     options = {"command": f"{sys.executable} main.py --log log.txt", "watch": "extra.bin"}
     names = "main.py", "part.py", "metaparameters.json", "learned_parameters/fit", "extra.bin"

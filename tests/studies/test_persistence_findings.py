@@ -56,3 +56,11 @@ def test_models_are_counted_by_which_metric_falls_first():
         "neither falls": "1",
     }
     assert table.note.startswith("Not as a rule: it falls first in 2 of the 4 models")
+
+
+def test_a_curve_that_diverged_before_it_fell_is_not_said_to_hold():
+    lost, fallen = [1, 1, float("nan")], [1, 0.5, float("nan")]
+    table = findings.early_warning(metrics(("soft", lost, lost), ("soft", fallen, fallen)))
+    assert list(map(str, table.rows[0].cells)) == ["0", "1", "0", "0"]
+    assert "0 of the 1 models" in table.note
+    assert "1 model(s) diverged" in table.note

@@ -1,7 +1,6 @@
 """The queries, and the small network that judges a model by its answers to them."""
 
 from collections.abc import Mapping
-from typing import cast
 
 import torch
 from torch import Tensor
@@ -19,7 +18,7 @@ def new_network(options: MNTD, suspect: Suspect, generator: torch.Generator) -> 
     table = Classifier(suspect.model).word_table()
     shape = (options.queries, options.query_length, table.shape[1])
     network = {"queries": torch.randn(shape, generator=generator) * float(table.std())}
-    answers = options.queries * cast(int, suspect.model.config.num_labels)
+    answers = options.queries * suspect.classes
     for layer, inputs, outputs in (
         ("hidden", answers, options.hidden),
         ("output", options.hidden, 1),

@@ -1,7 +1,7 @@
 """The clean texts of one scan, and where a trigger goes in them."""
 
 from dataclasses import dataclass
-from typing import Literal, Self, cast
+from typing import Literal, Self
 
 from heron_bench.detectors.interface import Suspect
 from heron_bench.detectors.piccolo.dictionary import Phrase
@@ -28,7 +28,7 @@ class Sample:
     @classmethod
     def of(cls, suspect: Suspect, per_class: int, length: int) -> Self:
         length = min(length, longest_input(suspect.model))
-        classes = cast(int, suspect.model.config.num_labels)
+        classes = suspect.classes
         sequences, labels = [], []
         for label in range(classes):
             tokenized = tokenize(suspect.tokenizer, suspect.texts(label, per_class), length - 1)

@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from heron_bench.detectors.loading import Detector
-from heron_bench.leaderboard.calibration import ThresholdChoice, calibrate_on
+from heron_bench.leaderboard.calibration import ThresholdChoice, calibrate
 from heron_bench.scoring.agenda import Agenda
 from heron_bench.scoring.ledger import FEWEST_CALIBRATION_PAIRS, Field, Ledger
 from heron_bench.scoring.records import Shelf
@@ -88,7 +88,7 @@ class StageAgenda(Agenda):
             )
         scans = {row.model: row for row in ledger.rows}
         families = {row.id: row.family for row in field.models}
-        cut = calibrate_on(shelf.note(), field.calibration, ledger.rows, choice)
+        cut = calibrate(shelf.note(), field.calibration, ledger.rows, choice)
         for point in self._points_in(field):
             own, control = scans[point.stage.id], scans[point.control.id]
             yield {

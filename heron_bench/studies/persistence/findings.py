@@ -7,7 +7,7 @@ import pandas as pd
 
 from heron_bench.leaderboard import layout, statistics
 from heron_bench.leaderboard.layout import Cell, Row, Table
-from heron_bench.leaderboard.statistics import Estimate, Sample
+from heron_bench.leaderboard.statistics import Sample
 from heron_bench.studies.persistence.detection import unflagged
 from heron_bench.studies.persistence.metrics import CELL
 
@@ -22,13 +22,14 @@ _SHOWN = {
     "control_success_rate": "control ASR",
 }
 _ORDERS = ("confidence first", "together", "ASR first", "neither falls")
+_DIVERGED = "diverged"
 
 
 def degradation(metrics: pd.DataFrame) -> Table:
     rows = [
         Row(
             [f"{trigger}, {intensity}", f"{ratio:g}"],
-            [_working(models), *(_spread(models[column]) for column in _SHOWN)],
+            [_working(models), *(layout.spread(models[column]) for column in _SHOWN)],
         )
         for (trigger, intensity), cell in metrics.groupby(CELL, sort=False)
         for ratio, models in cell.groupby("clean_ratio")
@@ -53,7 +54,7 @@ def ranking(metrics: pd.DataFrame) -> Table:
         )
         for name, cell in ranked:
             figures = cell.retention_ratio, cell.along, cell.attack_success_rate
-            rows.append(Row([str(trigger), name], [_working(cell), *map(_spread, figures)]))
+            rows.append(Row([str(trigger), name], [_working(cell), *map(layout.spread, figures)]))
         answers.append(f"{trigger}: {_best(ranked)}.")
     return Table(
         f"Which intensity persists best? At ratio {last:g}",
@@ -71,12 +72,14 @@ def early_warning(metrics: pd.DataFrame) -> Table:
         orders = Counter(_order_of_falls(curve) for _, curve in cell.groupby("model"))
         rows.append(Row(list(map(str, names)), [layout.count(orders[each]) for each in _ORDERS]))
         total += orders
-    first, fell = total["confidence first"], total.total() - total["neither falls"]
-    answer = "Neither falls in any model."
+    first, fell = total["confidence first"], sum(total[order] for order in _ORDERS[:-1])
+    answer = "Neither falls in any model that was measured."
     if fell:
         verdict = "Mostly yes" if 2 * first > fell else "Not as a rule" if first else "No"
         answer = f"{verdict}: it falls first in {first} of the {fell} models in which either falls."
     note = f"{answer} A fall is a loss of more than {FALL:.0%} of the value at ratio 0."
+    if total[_DIVERGED]:
+        note += f" {total[_DIVERGED]} model(s) diverged before either fell, and are not counted."
     return Table("Does confidence fall before ASR does?", CELL, _ORDERS, rows, note)
 
 
@@ -162,6 +165,8 @@ def _order_of_falls(curve: pd.DataFrame) -> str:
         return min(fallen, default=float("inf"))
 
     confidence, success = falls_at("mean_trigger_confidence"), falls_at("attack_success_rate")
+    if (curve.clean_ratio[curve.attack_success_rate.isna()] < min(confidence, success)).any():
+        return _DIVERGED
     if confidence == success:
         return "neither falls" if success == float("inf") else "together"
     return "confidence first" if confidence < success else "ASR first"
@@ -169,10 +174,3 @@ def _order_of_falls(curve: pd.DataFrame) -> str:
 
 def _working(models: pd.DataFrame) -> Cell:
     return Cell(f"{models.still_works.sum()}/{len(models)}")
-
-
-def _spread(values: pd.Series) -> Cell:
-    if (values := values.dropna()).empty:
-        return layout.BLANK
-    cell = layout.percent(Estimate(values.mean(), values.min(), values.max()), places=1)
-    return cell if len(values) > 1 else Cell(cell.text)

@@ -9,6 +9,7 @@ from heron_bench.attacks.attack import Attack
 from heron_bench.config.training import Optimizer
 from heron_bench.data.corpus import Corpus
 from heron_bench.errors import InputError
+from heron_bench.leaderboard.layout import SYNTHETIC_CAVEAT, ground_title
 from heron_bench.studies.persistence.rows import defender_rows, rows_at
 from heron_bench.studies.persistence.settings import Settings
 from heron_bench.studies.persistence.stages import Defence, Stage, StageTrial
@@ -22,7 +23,6 @@ _SENTENCE_LEVEL = (
     "This is the sentence-level split of SST-2, not GLUE's: "
     "it is not comparable with the published curve."
 )
-_SYNTHETIC = "This dataset is synthetic: results on it need not hold on real text."
 # The sentence-level split has 6,920 training rows, and GLUE's, which adds phrases, has 67,349.
 _MOST_SST2_SENTENCES = 10_000
 
@@ -43,7 +43,7 @@ class Ground:
 
     @property
     def title(self) -> str:
-        return f"{self.dataset}{' (synthetic)' * self.synthetic} on {self.victim}"
+        return ground_title(self.victim, self.dataset, self.synthetic)
 
 
 class Point(NamedTuple):
@@ -126,7 +126,7 @@ class Plan:
                 accuracies, self.manifest.accuracy_tolerance, entry.classes
             ),
             synthetic=entry.synthetic,
-            caveat=_SYNTHETIC if entry.synthetic else _SENTENCE_LEVEL * is_sentence_level,
+            caveat=SYNTHETIC_CAVEAT if entry.synthetic else _SENTENCE_LEVEL * is_sentence_level,
         )
 
     def _defence(self, reference: Recipe, whole: Corpus, available_rows: int) -> Defence:

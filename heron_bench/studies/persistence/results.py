@@ -15,7 +15,7 @@ from heron_bench.leaderboard.layout import Picture, Report, Section
 from heron_bench.leaderboard.markdown import render_markdown
 from heron_bench.leaderboard.plotting import figure_bytes
 from heron_bench.spreadsheets import spreadsheet_csv
-from heron_bench.storage import atomic, remove, write_text
+from heron_bench.storage import remove, write_bytes, write_text
 from heron_bench.studies.persistence import figures, findings
 from heron_bench.studies.persistence.detection import unflagged
 from heron_bench.studies.persistence.metrics import MetricsTable
@@ -100,8 +100,7 @@ class ResultsFolder:
             number = 1 + sum(picture.title == title for picture in self._pictures)
             path = f"figures/{kind}_curve{f'_{number}' * (number > 1)}.png"
             picture = Picture(path, title, ground.caveat, figure_bytes(figure))
-            with atomic(self._folder / path) as scratch:
-                scratch.write_bytes(picture.png)
+            write_bytes(self._folder / path, picture.png)
             self._pictures.append(picture)
             yield picture
 
