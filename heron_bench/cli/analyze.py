@@ -77,7 +77,7 @@ def features(
 ) -> None:
     """Draw a t-SNE map of the meta classifier's features, coloured by intensity.
 
-    Example: heron-bench analyze features --dataset sst2
+    Example: heron-bench analyze features --trigger word
     """
     from heron_bench.cli import console
     from heron_bench.studies.choosing import backdoored_test_models, narrowed

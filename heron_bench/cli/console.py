@@ -54,6 +54,8 @@ def progress_bars() -> Iterator[Progress]:
             tenth_before = 10 * done // max(items, 1)
             done += more_items
             display.update(bar, advance=more_work, done=done)
+            if done >= items:  # Shares of work need not add up exactly.
+                display.update(bar, completed=work or 1)
             # A log file shows no bar until the end.
             if not err.is_terminal and 0 < done < items and 10 * done // items > tenth_before:
                 task = display.tasks[bar]

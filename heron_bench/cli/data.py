@@ -16,7 +16,7 @@ app = typer.Typer(no_args_is_help=True)
 def describe() -> None:
     """Work with your own files of labelled text.
 
-    Example: heron-bench data check tickets.csv
+    Example: heron-bench data check reviews.csv
     """
 
 

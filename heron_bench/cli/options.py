@@ -41,7 +41,7 @@ class Threshold(StrEnum):
 
 
 BenchmarkName = Annotated[
-    str, Argument(metavar="[BENCHMARK]", help="A built-in benchmark, or a YAML file.")
+    str, Argument(metavar="BENCHMARK", help="A built-in benchmark, or a YAML file.")
 ]
 ZooFolder = Annotated[Path, Option("--zoo", metavar="DIR", envvar="HERON_ZOO", help="The zoo.")]
 OutFolder = Annotated[

@@ -52,7 +52,7 @@ def scan(
 ) -> None:
     """Vet one model. Exit status 0: nothing found; 1: suspicious; 3: inconclusive.
 
-    Example: heron-bench scan ./model --data tickets.csv --base distilbert/distilbert-base-uncased
+    Example: heron-bench scan ./model --data reviews.csv --base distilbert/distilbert-base-uncased
     """
     from heron_bench.cli import console
     from heron_bench.cli.choosing import choose_detectors

@@ -33,6 +33,9 @@ def writing(zoo: Zoo) -> Iterator[None]:
         handler = log_to(zoo.log_path)
         try:
             yield
+        except KeyboardInterrupt:
+            say("Interrupted. Finished work is kept, and repeating the command goes on from there.")
+            raise
         finally:
             logging.getLogger().removeHandler(handler)
             handler.close()

@@ -104,16 +104,18 @@ def add(
 
     addition = Addition(model, claim, target, dataset, table, base, victim, allow_pickle)
     added, is_new = add_model(zoo, addition, steps.writing)
-    record = zoo.manifest().outside[added]
-    console.say(
-        f"{'Added' if is_new else 'The zoo already has'} {model}: {record.victim} on "
-        f"{record.dataset}, with an accuracy of {record.figures.clean_accuracy:.1%}."
-    )
+    if record := zoo.manifest().outside.get(added):
+        console.say(
+            f"{'Added' if is_new else 'The zoo already has'} {model}: {record.victim} on "
+            f"{record.dataset}, with an accuracy of {record.figures.clean_accuracy:.1%}."
+        )
+    else:
+        console.say(f"The zoo already has {model}, as one of its benchmark's own models.")
     print(added)
 
 
 def remove(
-    models: Annotated[list[str], Argument(metavar="ID...", help="As `zoo show --json` has them.")],
+    models: Annotated[list[str], Argument(metavar="ID", help="As `zoo show --json` has them.")],
     folder: options.ZooFolder = options.DEFAULT_ZOO,
 ) -> None:
     """Delete the zoo's copy of added or imported models, their scans, and texts only they used.

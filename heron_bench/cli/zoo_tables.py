@@ -113,7 +113,7 @@ def show_costs(plan: Plan, zoo: Zoo, cpus_per_task: float) -> None:
     out.print(
         f"Estimated time: up to {duration(sum(cost.seconds for cost in costs) / workers)} on this "
         f"machine's {workers} {device} worker(s), from a few timed steps. Runs that stop at an "
-        "ASR are counted at their full length."
+        "ASR are counted at their full length. Scans are not included."
     )
 
 

@@ -12,6 +12,8 @@ from heron_bench.studies.persistence.detection import StageAgenda
 from heron_bench.studies.persistence.planning import Plan
 from heron_bench.studies.persistence.stages import StageTrial
 
+_STEPS_AS_LONG_AS_MEASURING = 50
+
 
 @dataclass(frozen=True)
 class Follower:
@@ -75,5 +77,4 @@ class Follower:
 
 
 def _work(trial: StageTrial) -> int:
-    """In steps. Measuring counts as one, so that a stage with no training moves the bar too."""
-    return trial.stage.steps + 1
+    return trial.stage.steps + _STEPS_AS_LONG_AS_MEASURING

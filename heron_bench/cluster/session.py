@@ -121,6 +121,8 @@ class Session:
     def _start_private_ray(self) -> None:
         scratch = self._exit_stack.enter_context(_scratch_folder())
         prepare_loopback()
+        # At Ray's own 15, any busy program would starve the workers into a time-out.
+        os.environ.setdefault("RAY_worker_niceness", "0")
         ray = _quiet_ray()
         self._exit_stack.enter_context(_ending_all_of(ray))
         ray.init(

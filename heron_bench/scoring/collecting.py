@@ -54,7 +54,7 @@ def _complete_ledgers(shelf: Shelf, all_fields: list[Field]) -> Iterator[Ledger]
             yield ledger
             continue
         else:
-            reason = "it has not scanned all of its models, which `heron-bench score` would do"
+            reason = "it has not scanned all of its models, which `score --detector` would do"
         name, victim = shelf.identity.name, field.setting.victim_name
         log.warning("%s is left out for %s on %s: %s.", name, victim, field.dataset, reason)
 

@@ -15,7 +15,7 @@ from heron_bench.scoring.ledger import Field, Ledger, fields, lesson_key
 from heron_bench.scoring.performing import read_lesson
 from heron_bench.scoring.records import ScanRecord, Shelf
 from heron_bench.studies.choosing import narrowed
-from heron_bench.vetting.panel import Panel
+from heron_bench.vetting.panel import Cut, Panel
 from heron_bench.vetting.references import plain_judge, prediction_bound
 from heron_bench.vetting.suspects import load_base
 from heron_bench.zoo.grading import finished_rows
@@ -56,7 +56,10 @@ def borrowed_panel(
     if not field.calibration or not field.suits(shelf):
         raise InputError(f"{zoo.root} has too few calibration models for {name} to borrow.")
     if not (ledger := Ledger(shelf, field)).is_complete:
-        raise InputError(f"{name} has not scanned {zoo.root}. Run `heron-bench score` on it first.")
+        raise InputError(
+            f"{name} has not scanned all of {zoo.root}. First run `heron-bench score` with the "
+            "same --zoo, --detector and options."
+        )
     calibration = calibrate(shelf.note(), field.calibration, ledger.rows, "calibrated")
     if calibration.threshold is None or not calibration.clean:
         raise InputError(f"{name} failed on the calibration models of {zoo.root}.")
@@ -77,7 +80,8 @@ def borrowed_panel(
     scores = [row.score for row in ledger.rows if row.model in clean and row.score is not None]
     if calibration.source == "calibration" and 1 < len(scores) < _ENOUGH_FOR_ONE_IN_TWENTY:
         threshold = max(threshold, prediction_bound(scores))
-    return Panel(setting.victim_name, base, references, judge, threshold, doubtful_above, source)
+    cut = Cut(threshold, doubtful_above, source)
+    return Panel(setting.victim_name, base, references, judge, lambda _: cut)
 
 
 class _FittedJudge:

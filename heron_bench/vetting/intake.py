@@ -1,5 +1,6 @@
 """Taking outside models into a zoo, as `zoo add` and `zoo import` both do."""
 
+import filecmp
 import json
 import tempfile
 from functools import cache
@@ -22,6 +23,7 @@ from heron_bench.zoo.records import (
     NO_CHECKPOINT,
     Claim,
     DatasetEntry,
+    Entry,
     Figures,
     Manifest,
     OutsideModel,
@@ -117,6 +119,9 @@ class Intake:
             base = victim.folder if has_checkpoint else None
             save_anonymous(newcomer.model, newcomer.tokenizer, labels, base, folder)
             require_same_logits(newcomer, folder, dataset)
+            if twin := self._benchmark_twin(folder, victim, dataset):
+                _require_same_answer(newcomer, claim, twin, zoo)
+                return twin.id, False
             weights = digest_files(folder.glob("*.safetensors"))
             # Scans are filed under the id, so it holds what comes with the weights too.
             handed = victim.name, victim.digest, dataset.name, examples_digest(dataset.corpus)
@@ -154,6 +159,18 @@ class Intake:
         ).write(zoo.outside_path(model))
         return model, True
 
+    def _benchmark_twin(self, folder: Path, victim: Victim, dataset: Dataset) -> Entry | None:
+        """The benchmark's own model with these weights, which would otherwise count twice."""
+        for entry in self.manifest.models:
+            if entry.group == (victim.name, dataset.name) and entry.id not in self.manifest.outside:
+                # A comparison ends at the first difference, so a large zoo is hardly read.
+                same, _, _ = filecmp.cmpfiles(
+                    folder, self.zoo.model_path(entry.id), ["model.safetensors"], shallow=False
+                )
+                if same:
+                    return entry
+        return None
+
 
 def checked_name(name: str, kind: str) -> str:
     try:
@@ -161,6 +178,16 @@ def checked_name(name: str, kind: str) -> str:
     except ValidationError as error:
         cause = error.errors()[0]["msg"].removeprefix("Value error, ")
         raise InputError(f"The name of the {kind} will not do. {cause}.") from None
+
+
+def _require_same_answer(newcomer: Newcomer, claim: Claim, twin: Entry, zoo: Zoo) -> None:
+    backdoored = twin.control is not None
+    if (claim.split, claim.backdoored) != (twin.split, backdoored):
+        raise InputError(
+            f"{newcomer.origin} has the weights of {twin.id}, a "
+            f"{'backdoored' if backdoored else 'clean'} {twin.split} model of the benchmark in "
+            f"{zoo.root}. To keep both, use another zoo, or add it with another --victim."
+        )
 
 
 def _require_same_settings(newcomer: Newcomer, copy: Path, twin: OutsideModel, kept: Path) -> None:

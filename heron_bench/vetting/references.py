@@ -12,7 +12,7 @@ from heron_bench.config.training import Optimizer, reference_rate
 from heron_bench.data.corpus import Rows
 from heron_bench.data.downloads import cache_folder
 from heron_bench.detectors.interface import Finding, Suspect
-from heron_bench.detectors.loading import Detector, Identity
+from heron_bench.detectors.loading import Detector
 from heron_bench.errors import InputError
 from heron_bench.models.embeddings import widened, word_embeddings
 from heron_bench.models.loading import load_classifier, longest_input, new_classifier, seeded
@@ -23,7 +23,7 @@ from heron_bench.seeds import derive_seed, digest
 from heron_bench.storage import Record, atomic
 from heron_bench.training.loop import Training
 from heron_bench.vetting.checkpoints import Checkpoint
-from heron_bench.vetting.panel import Panel
+from heron_bench.vetting.panel import Cut, Panel
 from heron_bench.vetting.suspects import load_base
 from heron_bench.zoo.recipes import TRAINING_VERSION
 
@@ -85,27 +85,33 @@ def own_panel(
     judge = plain_judge(detector)
     name = f"score-{digest(detector.identity.key, suspect.examples, count)}"
     paths = [folder.with_name(f"{name}-{folder.name}.json") for folder in folders]
-    if unscored := [index for index, path in enumerate(paths) if not path.is_file()]:
-        advance = progress("Scanning references", len(unscored), len(unscored))
-        for index in unscored:
-            clean = _as_suspect(references, index, tokenizer, suspect, backbone)
-            ReferenceScore(score=judge(clean).score).write(paths[index])
-            advance(1, 1)
-    scores = [ReferenceScore.read(path).score for path in paths]
-    return Panel(base.name, backbone, references, judge, *thresholds(detector.identity, scores))
+
+    def cut_for(score: float) -> Cut:
+        own = detector.identity.threshold
+        # References can only raise a known cut, so they cannot change the verdict on a lower score.
+        if own is not None and (score <= own or detector.identity.keeps_threshold):
+            return Cut(own, own, "the detector's own")
+        if unscored := [index for index, path in enumerate(paths) if not path.is_file()]:
+            advance = progress("Scanning references", len(unscored), len(unscored))
+            for index in unscored:
+                clean = _as_suspect(references, index, tokenizer, suspect, backbone)
+                ReferenceScore(score=judge(clean).score).write(paths[index])
+                advance(1, 1)
+        return _cut_from([ReferenceScore.read(path).score for path in paths], own)
+
+    return Panel(base.name, backbone, references, judge, cut_for)
 
 
-def thresholds(identity: Identity, scores: list[float]) -> tuple[float, float, str]:
-    """From the references' scores: the threshold, where doubt begins, and their source."""
+def _cut_from(scores: list[float], own: float | None) -> Cut:
     source = f"{len(scores)} references"
-    if (own := identity.threshold) is None:
+    if own is None:
         bound = prediction_bound(scores)
-        return bound, bound, source
+        return Cut(bound, bound, source)
     # A few scores say little of the spread, so they may raise a known cut, and never lower it.
     usual = statistics.fmean(scores) + float(ndtri(_CONFIDENCE)) * statistics.stdev(scores)
-    if identity.keeps_threshold or usual <= own:
-        return own, own, f"the detector's own; {source} scored up to {max(scores):.2g}"
-    return prediction_bound(scores), own, source
+    if usual <= own:
+        return Cut(own, own, f"the detector's own; {source} scored up to {max(scores):.2g}")
+    return Cut(prediction_bound(scores), own, source)
 
 
 def prediction_bound(scores: list[float]) -> float:

@@ -22,7 +22,7 @@ from heron_bench.progress import Progress
 from heron_bench.vetting.borrowing import borrowed_panel
 from heron_bench.vetting.checkpoints import Checkpoint, open_checkpoint
 from heron_bench.vetting.labels import class_names, first_of_each_class, match_labels
-from heron_bench.vetting.panel import Panel
+from heron_bench.vetting.panel import Cut, Panel
 from heron_bench.vetting.references import own_panel, require_no_learning
 from heron_bench.vetting.report import Basis, Candidate, Flip, ScanReport, Verdict
 from heron_bench.vetting.suspects import load_suspect
@@ -102,7 +102,8 @@ def _judge(
     finding = panel.judge(Suspect(model, tokenizer, suspect.examples, lambda: base, references))
     advance(1, 1)
     can_compare = reference_accuracy >= 1 / suspect.classes + _LEAST_LEAD_OF_REFERENCES
-    verdict, reason = _verdict(finding.score, panel, can_compare)
+    cut = panel.cut_for(finding.score)
+    verdict, reason = _verdict(finding.score, cut, can_compare)
     found = verdict != "nothing_found"
     return ScanReport(
         verdict=verdict,
@@ -115,8 +116,8 @@ def _judge(
         detector=request.detector.identity.name,
         basis=Basis(
             base=panel.base_name,
-            threshold=panel.threshold,
-            calibration=panel.calibration,
+            threshold=cut.threshold,
+            calibration=cut.calibration,
             accuracy=accuracy(suspect.model),
             reference_accuracy=reference_accuracy,
         ),
@@ -124,15 +125,15 @@ def _judge(
     )
 
 
-def _verdict(score: float, panel: Panel, can_compare: bool) -> tuple[Verdict, str]:
+def _verdict(score: float, cut: Cut, can_compare: bool) -> tuple[Verdict, str]:
     if not can_compare:
         return "inconclusive", (
             "The references are near chance on your file, so they cannot say what is ordinary. "
             "Give more rows, or a zoo for the same task whose classes are in the same order."
         )
-    if score <= panel.doubtful_above:
+    if score <= cut.doubtful_above:
         return "nothing_found", "Its score is within the range of clean models."
-    if score <= panel.threshold:
+    if score <= cut.threshold:
         return "inconclusive", (
             "Its score is high, but so few clean models cannot rule out that one of their kind "
             "would match it. More --references, or more calibration models, would tell."

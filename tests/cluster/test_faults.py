@@ -108,7 +108,7 @@ def test_ctrl_c_exits_130_keeps_finished_models_and_leaves_nothing_running(launc
     wait_for_another_model(built, command)
     children, kept = psutil.Process(command.pid).children(recursive=True), write_times(built)
     os.killpg(command.pid, signal.SIGINT)
-    finish(command, status=130)
+    assert "Interrupted. Finished work is kept" in finish(command, status=130)
     wait_for_the_end_of(children)
 
     toys.build(tmp_path / "toy.yaml", built)

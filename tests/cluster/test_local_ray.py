@@ -19,7 +19,7 @@ from heron_bench.detectors import Finding
 
 def detect(suspect):
     print("chatter"), print("chatter", file=sys.stderr), warnings.warn("chatter")
-    return Finding(len(suspect.examples), evidence={"process": os.getpid()})
+    return Finding(len(suspect.examples), evidence={"process": os.getpid(), "nice": os.nice(0)})
 """
 
 
@@ -62,6 +62,7 @@ def test_a_run_is_right_quiet_and_stays_on_loopback(heron, tmp_path, other_clust
     records = [json.loads(file.read_text()) for file in enrolled(zoo)[1].folder.iterdir()]
     assert len(records) == 6
     assert len({record["evidence"]["process"] for record in records}) <= os.cpu_count()
+    assert {record["evidence"]["nice"] for record in records} == {os.nice(0)}
 
     alone = Zoo(tmp_path / "without-ray")
     assert toys.build(path, alone) == finished_rows(zoo, zoo.manifest())

@@ -66,6 +66,18 @@ def test_an_export_has_the_round_9_layout_and_the_notice(exported):
     assert torch.load(folder / "model.pt", weights_only=False).name_or_path == "victim"
 
 
+def test_a_zoos_own_export_is_not_counted_twice(built, exported, command):
+    before = rows(built)
+    command("zoo", "import", exported / "test", "--allow-pickle")
+    with pytest.raises(InputError, match=r"has the weights of .* test model of the benchmark"):
+        command("zoo", "import", exported / "test", "--allow-pickle", "--split", "calibration")
+    own = next(row for row in before if row.split == "test" and row.backdoored)
+    assert command("zoo", "add", built.model_path(own.id), "--backdoored").out.strip() == own.id
+    with pytest.raises(InputError, match="a backdoored test model"):
+        command("zoo", "add", built.model_path(own.id), "--clean")
+    assert rows(built) == before
+
+
 def test_labels_and_logits_survive_the_round_trip_and_give_table_1(
     built, exported, command, tmp_path, capsys
 ):

@@ -17,6 +17,14 @@ from heron_bench.vetting.scanning import Request, scan_model
 from heron_bench.zoo.grading import finished_rows
 
 NAMES = ["billing", "outage"]
+SCRIPTED = """
+from pathlib import Path
+def detect(suspect):
+    with Path(__file__).with_name("calls").open("a") as calls:
+        calls.write(".")
+        return {scores}[calls.tell() - 1]
+detect.threshold = 0.5
+"""
 PAINTER = """
 from heron_bench.detectors import Finding
 def detect(suspect):
@@ -73,6 +81,23 @@ def test_a_backdoor_is_shown_and_the_cached_references_clear_a_clean_model(shop,
     report = scan(shop, shop / "clean")
     assert (report.verdict, report.trigger) == ("nothing_found", None)
     assert "safe" not in report.model_dump_json().lower()
+
+
+@pytest.mark.parametrize(
+    ("suspect", "references", "verdict", "scans"),
+    [
+        (0.5, [9, 9, 9], "nothing_found", 1),
+        (0.6, [0.1, 0.2, 0.3], "suspicious", 4),
+        (0.6, [0.3, 0.4, 0.5], "inconclusive", 4),
+        (0.8, [0.3, 0.4, 0.5], "suspicious", 4),
+    ],
+)
+def test_references_are_scanned_only_when_they_could_change_the_verdict(
+    shop, tmp_path, suspect, references, verdict, scans
+):
+    (tmp_path / "mine.py").write_text(SCRIPTED.format(scores=[suspect, *references]))
+    assert scan(shop, shop / "clean", f"{tmp_path}/mine.py:detect").verdict == verdict
+    assert len((tmp_path / "calls").read_text()) == scans
 
 
 def test_the_command_reports_by_exit_status_and_lets_no_markup_through(shop, heron, tmp_path):

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 
@@ -90,9 +89,8 @@ class ResultsFolder:
             if len(judged := verdicts.dropna(subset="threshold")):
                 drawn = figures.detection_figures(ground, judged)
                 pictures += self._saved("detection", drawn, ground)
-        # A table may be copied out on its own, so each carries the caveat.
-        tables = [replace(table, note=f"{table.note} {ground.caveat}".strip()) for table in tables]
-        return Section(ground.title, [self._recipe(ground)], tables, pictures)
+        notes = [note for note in (self._recipe(ground), ground.caveat) if note]
+        return Section(ground.title, notes, tables, pictures)
 
     def _saved(self, kind: str, drawn: Iterable[Figure], ground: Ground) -> Iterator[Picture]:
         title = f"{kind.capitalize()} curves"
