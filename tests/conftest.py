@@ -70,8 +70,7 @@ def launch(tmp_path):
 
     def start(*arguments, prefix=(), env=None, program=("-m", "heron_bench")):
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(("HERON_", "RAY_"))}
-        # Ray lowers its workers' priority, which starves them on a busy machine.
-        own = {"COLUMNS": "100", "RAY_worker_niceness": "0"}
+        own = {"COLUMNS": "100"}
         process = subprocess.Popen(
             [*prefix, sys.executable, *program, *map(str, arguments)],
             cwd=tmp_path,
@@ -80,6 +79,8 @@ def launch(tmp_path):
             stderr=subprocess.PIPE,
             text=True,
             start_new_session=True,
+            # A shell's background job ignores Ctrl-C, and its children would inherit that.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
         started.append(process)
         return process
