@@ -59,7 +59,9 @@ def builtin_rewrites(name: str) -> list[str]:
     return ["syntax"] if name == SYNTHETIC else list(PUBLIC[name].rewrites)
 
 
-def read_builtin(name: str, rewrites: Collection[str], data_dir: Path | None) -> Source:
+def read_builtin(
+    name: str, rewrites: Collection[str], data_dir: Path | None, separate: bool = False
+) -> Source:
     if name == SYNTHETIC:
         return _synthetic(rewrites)
     dataset, pins = PUBLIC[name], pinned_files()

@@ -19,8 +19,12 @@ def load_corpus(
     data_dir: Path | None = None,
     rewrites: Collection[str] = (),
     folder: Path = Path(),
+    separate: bool = False,
 ) -> Corpus:
-    """`rewrites` names the rewrite triggers wanted. Files are relative to `folder`."""
+    """`rewrites` names the rewrite triggers wanted. Files are relative to `folder`.
+
+    `separate` says that the training rows will be cut into a maker's and a defender's part.
+    """
     available = builtin_rewrites(spec.name) if spec.is_builtin else list(spec.rewrites)
     for kind in rewrites:
         if kind not in available:
@@ -29,7 +33,7 @@ def load_corpus(
                 "the trigger, or give a dataset of your own with aligned texts under rewrites."
             )
     if spec.is_builtin:
-        source = read_builtin(spec.name, rewrites, data_dir)
+        source = read_builtin(spec.name, rewrites, data_dir, separate)
     else:
         source = _read_own(spec, {kind: spec.rewrites[kind] for kind in rewrites}, folder)
     return split_corpus(spec.name, *source.labelled(), spec.train_rows)

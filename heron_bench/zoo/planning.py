@@ -17,6 +17,7 @@ from heron_bench.data.corpus import Corpus
 from heron_bench.data.loading import load_corpus
 from heron_bench.errors import InputError
 from heron_bench.seeds import derive_seed
+from heron_bench.zoo.checks import check_before_training
 from heron_bench.zoo.recipes import Recipe, Stop
 from heron_bench.zoo.records import DatasetEntry, Entry, Manifest
 from heron_bench.zoo.rows import Split
@@ -87,6 +88,9 @@ def plan_zoo(
         for victim in victims
         for dataset, corpus in corpora.items()
     ]
+    for group in groups:
+        untrained = [recipe for trial in group.trials.values() for recipe in trial.missing(zoo)]
+        check_before_training(source, group._victim, group._dataset, group._corpus, untrained)
     builtins = {dataset.name for dataset in benchmark.datasets if dataset.is_builtin}
     manifest = Manifest(
         benchmark=benchmark.name,
