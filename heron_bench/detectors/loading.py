@@ -47,6 +47,8 @@ class Detector:
     """Makes a new instance, so that no scan inherits state from another."""
     file_source: Source | None = None
     """Of a user's file. Workers have built-ins and installed packages by themselves."""
+    calibration_optional: bool = False
+    """Whether it learns from calibration models if there are any, and also works with none."""
 
 
 def load_detector(spec: DetectorSpec) -> Detector:
@@ -64,7 +66,14 @@ def load_detector(spec: DetectorSpec) -> Detector:
         threshold=_threshold(described, name),
         keeps_threshold=getattr(described, "keeps_threshold", False) is True,
     )
-    return Detector(spec, identity, ready.create, plugin.source if plugin.is_file else None)
+    return Detector(
+        spec,
+        identity,
+        ready.create,
+        plugin.source if plugin.is_file else None,
+        identity.learns_from == "models"
+        and getattr(described, "calibration_optional", False) is True,
+    )
 
 
 def option_names(spec: DetectorSpec) -> list[str]:
