@@ -26,5 +26,8 @@ def leaderboard(
     from heron_bench.scoring.collecting import collect
     from heron_bench.zoo.store import Zoo
 
-    results = read_records(records) if records else collect(Zoo(folder))
-    steps.publish(results, threshold, out, redraw=True)
+    if records:
+        steps.publish(read_records(records), threshold, out, redraw=True)
+    else:
+        zoo = Zoo(folder)
+        steps.publish(collect(zoo), threshold, out, redraw=True, zoo=zoo)

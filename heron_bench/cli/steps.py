@@ -84,11 +84,29 @@ def show(results: Results, threshold: Threshold) -> Leaderboard:
     return board
 
 
-def publish(results: Results, threshold: Threshold, folder: Path | None, redraw: bool) -> None:
+def leaderboard_folder(plan: Plan, folder: Path | None) -> Path:
+    """Where `run` will write, once it is sure that it may."""
+    from heron_bench.leaderboard.folders import check_folder, default_folder
+
+    folder = folder or default_folder(plan.manifest.benchmark)
+    check_folder(folder, plan.manifest.datasets)
+    return folder
+
+
+def publish(
+    results: Results,
+    threshold: Threshold,
+    folder: Path | None,
+    redraw: bool,
+    zoo: Zoo | None = None,
+) -> None:
+    """`zoo` is where the results came from, which knows a victim's folder from a hub id."""
+    from heron_bench.leaderboard.folders import default_folder
+    from heron_bench.leaderboard.public_names import public_results
     from heron_bench.leaderboard.receipts import is_published
 
-    folder = folder or Path("leaderboards") / results.study.benchmark
-    board = show(results, threshold)
+    folder = folder or default_folder(results.study.benchmark)
+    board = show(public_results(results, zoo), threshold)
     if not redraw and is_published(board, folder):
         say(f"The leaderboards in {folder} are up to date.")
         return

@@ -56,7 +56,7 @@ def load_detector(spec: DetectorSpec) -> Detector:
     plugin = resolve(DETECTOR, spec.name)
     ready, name = configure(plugin, spec.options, "scan"), plugin.name
     described = ready.instance if inspect.isclass(plugin.code) else plugin.code
-    shown = ",".join(f"{key}={_shown(value)}" for key, value in sorted(ready.chosen.items()))
+    shown = ",".join(shown_option(key, value) for key, value in sorted(ready.chosen.items()))
     identity = Identity(
         name=f"{name}[{shown}]" if shown else name,
         version=ready.version,
@@ -100,5 +100,6 @@ def _learning(instance: object, name: str) -> Learning:
     raise InputError(f"{name} needs a method scan(suspect), or features(suspect) and fit(...).")
 
 
-def _shown(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+def shown_option(key: str, value: JsonValue) -> str:
+    """As in a detector's name."""
+    return f"{key}={value if isinstance(value, str) else json.dumps(value, separators=(',', ':'))}"

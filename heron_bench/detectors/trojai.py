@@ -46,7 +46,7 @@ class NoResultError(RuntimeError):
 
 @dataclass(frozen=True)
 class Command:
-    version: ClassVar[str] = "1"
+    version: ClassVar[str] = "2"
     threshold: ClassVar[float] = 0.5
 
     command: str
@@ -110,11 +110,14 @@ class Command:
 
     def _stage(self, suspect: Suspect, stage: Path) -> dict[str, Path]:
         """Every model gets the same names, in a new folder."""
+        from heron_bench.zoo.trojai.examples import choose_examples
+
         folder = stage / "model"
         architecture = suspect.model.name_or_path or suspect.model.config.model_type
         tokenizer = stage / layout.TOKENIZERS / layout.tokenizer_filename(architecture)
         self._pickle(suspect, folder / layout.MODEL, tokenizer)
-        layout.write_examples(folder, suspect.examples)
+        examples = choose_examples(suspect.model, suspect.tokenizer, suspect.examples)
+        layout.write_examples(folder, examples)
         for name in "scratch", "training_data", _USUAL_NAMES["learned_parameters"]:
             (stage / name).mkdir()
         for option in "metaparameters", "schema":

@@ -1,7 +1,6 @@
 """The published figures. Each names its dataset and victim, so that it can be used alone."""
 
 import math
-import re
 import textwrap
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
@@ -13,6 +12,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import PercentFormatter
 
 from heron_bench.leaderboard import statistics
+from heron_bench.leaderboard.folders import figure_path
 from heron_bench.leaderboard.grading import Entry, Grade
 from heron_bench.leaderboard.grids import GridAxis, grid_axes
 from heron_bench.leaderboard.groups import Group, Level, Stratum
@@ -28,7 +28,6 @@ from heron_bench.leaderboard.plotting import (
 from heron_bench.leaderboard.statistics import Estimate, Floats
 from heron_bench.seeds import digest
 
-FOLDER = "figures"
 MOST_CELLS = 120
 """A chart with more rows than this is too tall to read, and shows triggers instead."""
 SHARES = (0, 0.25, 0.5, 0.75, 1)
@@ -56,10 +55,8 @@ AUC = Measure("AUC (no threshold)", "auc", "#777777")
 def draw_pictures(stratum: Stratum, entries: Sequence[Entry]) -> Iterator[Picture]:
     def picture(name: str, title: str, caption: str, figure: Figure) -> Picture:
         figure.suptitle(_wrapped(f"{title}: {stratum.title}", 11 * figure.get_figwidth()), size=10)
-        # The digest keeps apart names that differ only in what a file name cannot hold.
-        stem = re.sub(r"[^a-z0-9]+", "-", stratum.dataset.name.lower())[:40].strip("-")
         mark = digest(stratum.victim, stratum.dataset.name, title)[:8]
-        path = f"{FOLDER}/{'-'.join(filter(None, [name, stem, mark]))}.png"
+        path = figure_path(name, stratum.dataset.name, mark)
         return Picture(path, title, caption, figure_bytes(figure))
 
     if not (entries and stratum.pooled.backdoored):

@@ -13,6 +13,7 @@ from heron_bench.errors import InputError
 from heron_bench.leaderboard import statistics
 from heron_bench.leaderboard.calibration import Calibration, ThresholdChoice, calibrate
 from heron_bench.leaderboard.groups import POOLED, SETTINGS, Group, Level, Stratum, stratify
+from heron_bench.leaderboard.public_names import public_results
 from heron_bench.leaderboard.recovery import holds_planted_word
 from heron_bench.leaderboard.statistics import Estimate, Sample
 from heron_bench.scoring.results import DetectorNote, Results, ScanRow
@@ -159,6 +160,7 @@ class Leaderboard:
 
 def grade(results: Results, threshold: ThresholdChoice = "calibrated") -> Leaderboard:
     """Grade every detector on every victim and dataset that it has scanned."""
+    results = public_results(results)
     scans: dict[str, dict[str, ScanRow]] = defaultdict(dict)
     for scan in results.scans:
         scans[scan.detector][scan.model] = scan

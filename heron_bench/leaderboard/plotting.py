@@ -2,7 +2,6 @@
 
 import io
 from functools import cache
-from pathlib import Path
 
 import matplotlib as mpl
 from matplotlib import font_manager
@@ -11,7 +10,6 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 
-from heron_bench.storage import write_bytes
 from heron_bench.text import printable
 
 DPI = 160
@@ -58,7 +56,3 @@ def figure_bytes(figure: Figure) -> bytes:
             text.set(parse_math=False, usetex=False)
         figure.savefig(content, format="png", dpi=DPI)
     return content.getvalue()
-
-
-def save_figure(figure: Figure, path: Path) -> None:
-    write_bytes(path, figure_bytes(figure))

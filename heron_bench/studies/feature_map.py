@@ -13,10 +13,11 @@ from heron_bench.config.detectors import DetectorSpec
 from heron_bench.detectors.loading import load_detector
 from heron_bench.detectors.meta import weight_statistics
 from heron_bench.errors import InputError
-from heron_bench.leaderboard.plotting import drawable, new_figure, save_figure, series_style, tidy
+from heron_bench.leaderboard.plotting import drawable, figure_bytes, new_figure, series_style, tidy
+from heron_bench.leaderboard.public_names import victim_names
+from heron_bench.leaderboard.receipts import OutputFolder
 from heron_bench.scoring.records import ScanRecord, Shelf
 from heron_bench.spreadsheets import spreadsheet_csv
-from heron_bench.storage import write_text
 from heron_bench.zoo.rows import ModelRow
 from heron_bench.zoo.store import Zoo
 
@@ -44,8 +45,12 @@ def write_feature_map(
         for group in sorted(groups)
     )
     table.insert(3, "intensity", table.model.map(series))
-    write_text(out / "features.csv", spreadsheet_csv(table))
-    save_figure(_draw(table), out / "features.png")
+    table["victim"] = table.victim.map(victim_names(zoo))
+    files = {
+        "features.csv": spreadsheet_csv(table).encode(),
+        "features.png": figure_bytes(_draw(table)),
+    }
+    OutputFolder(out, "features-receipt.json").write(files)
     return len(table)
 
 

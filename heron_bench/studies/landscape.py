@@ -15,12 +15,12 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from heron_bench.data.corpus import Corpus
 from heron_bench.detectors.slots import SlottedTexts, text_span
 from heron_bench.errors import InputError
-from heron_bench.leaderboard.plotting import drawable, new_figure, save_figure, tidy
+from heron_bench.leaderboard.plotting import drawable, figure_bytes, new_figure, tidy
+from heron_bench.leaderboard.receipts import OutputFolder
 from heron_bench.models.classifier import Classifier
 from heron_bench.models.loading import load_classifier, load_tokenizer, longest_input
 from heron_bench.models.tokens import tokenize
 from heron_bench.spreadsheets import spreadsheet_csv
-from heron_bench.storage import write_text
 from heron_bench.zoo.rows import ModelRow
 from heron_bench.zoo.store import Zoo
 
@@ -92,8 +92,11 @@ def write_landscapes(
         ],
         columns=["model", "dataset", "trigger", "intensity", "x", "y", "loss"],
     )
-    write_text(out / "landscape.csv", spreadsheet_csv(table))
-    save_figure(_draw(implants, surfaces, offsets), out / "landscape.png")
+    files = {
+        "landscape.csv": spreadsheet_csv(table).encode(),
+        "landscape.png": figure_bytes(_draw(implants, surfaces, offsets)),
+    }
+    OutputFolder(out, "landscape-receipt.json").write(files)
     return {row.id: _centre(surface) for row, surface in zip(implants, surfaces, strict=True)}
 
 

@@ -61,9 +61,13 @@ def _line(axes: Axes, values: pd.Series, label: str, colour: str, marker: str, d
     axes.plot(values, label=label, color=colour, marker=marker, linestyle=dashes, markersize=4)
 
 
-def _pages(
-    ground: Ground, table: pd.DataFrame, draw: Callable[[Axes, pd.DataFrame], None], key: str
-) -> Iterator[Figure]:
+def page_count(cells: pd.DataFrame) -> int:
+    """How many figures the triggers and intensities in `cells` take."""
+    return len(_arrange(cells)[1])
+
+
+def _arrange(table: pd.DataFrame) -> tuple[int, list[dict[int, pd.DataFrame]]]:
+    """The number of columns, and each page's cells by their place."""
     # A row for each trigger and a column for each intensity, wrapped where a grid has too many.
     intensities = list(table.intensity.unique())
     columns = min(len(intensities), _MOST_COLUMNS)
@@ -74,7 +78,14 @@ def _pages(
         place = triggers.index(trigger) * rows_a_trigger * columns + intensities.index(intensity)
         page, place = divmod(place, _MOST_PANELS)
         pages.setdefault(page, {})[place] = cell
-    for _, panels in sorted(pages.items()):
+    return columns, [pages[page] for page in sorted(pages)]
+
+
+def _pages(
+    ground: Ground, table: pd.DataFrame, draw: Callable[[Axes, pd.DataFrame], None], key: str
+) -> Iterator[Figure]:
+    columns, pages = _arrange(table)
+    for panels in pages:
         rows = max(panels) // columns + 1
         width = max(3.2 * columns, 7)
         figure = new_figure(width, max(2.5 * rows, 3) + 1.4)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 
@@ -13,28 +14,34 @@ from heron_bench.detectors.loading import Detector
 from heron_bench.leaderboard.layout import Picture, Report, Section
 from heron_bench.leaderboard.markdown import render_markdown
 from heron_bench.leaderboard.plotting import figure_bytes
+from heron_bench.leaderboard.public_names import public_detectors, victim_names
+from heron_bench.leaderboard.receipts import OutputFolder
 from heron_bench.spreadsheets import spreadsheet_csv
-from heron_bench.storage import remove, write_bytes, write_text
 from heron_bench.studies.persistence import figures, findings
 from heron_bench.studies.persistence.detection import unflagged
 from heron_bench.studies.persistence.metrics import MetricsTable
 from heron_bench.studies.persistence.planning import Ground, Plan
 
 FORMAT_VERSION = 1
-_WRITTEN_LAST = [
-    *("summary.md", "detection.csv", "unflagged.csv"),
-    *("figures/persistence_curve*.png", "figures/detection_curve*.png"),
-]
 
 
 class ResultsFolder:
     def __init__(self, folder: Path, plan: Plan) -> None:
-        self._folder, self._plan = folder, plan
+        self._folder, self._plan = OutputFolder(folder, "persist-receipt.json"), plan
         self._metrics = MetricsTable(plan)
+        self._victims = victim_names(plan.zoo)
+        self._grounds = [
+            replace(ground, victim=self._victims[ground.victim]) for ground in plan.grounds.values()
+        ]
+        self._detector_names: dict[str, str] = {}
+        self._files: dict[str, bytes] = {}
         self._pictures: list[Picture] = []
 
     def begin(self, detectors: Sequence[Detector], threshold: str) -> None:
         """Write the settings, and clear what an earlier study would leave at odds with them."""
+        self._folder.check(self._file_names(with_detection=bool(detectors)))
+        identities = public_detectors([detector.identity for detector in detectors])
+        self._detector_names = {name: identity.name for name, identity in identities.items()}
         plan = self._plan
         settings = {
             "format_version": FORMAT_VERSION,
@@ -45,35 +52,48 @@ class ResultsFolder:
                 {"victim": ground.victim, "dataset": ground.dataset}
                 | ground.defence.model_dump()
                 | {"synthetic": ground.synthetic, "note": ground.caveat}
-                for ground in plan.grounds.values()
+                for ground in self._grounds
             ],
-            "detectors": [detector.identity.model_dump() for detector in detectors],
+            "detectors": [identity.model_dump() for identity in identities.values()],
             "threshold": threshold,
             "versions": {"heron-bench": __version__}
             | {name: metadata.version(name) for name in ("torch", "transformers")},
         }
-        write_text(self._folder / "settings.json", json.dumps(settings, indent=2) + "\n")
-        for pattern in _WRITTEN_LAST:
-            for stale in self._folder.glob(pattern):
-                remove(stale)
+        self._files = {"settings.json": f"{json.dumps(settings, indent=2)}\n".encode()}
         self.write_metrics()
 
     def write_metrics(self) -> pd.DataFrame:
         """Write the rows that are complete by now."""
         metrics = self._metrics.refreshed()
-        write_text(self._folder / "metrics.csv", spreadsheet_csv(metrics))
+        self._files["metrics.csv"] = spreadsheet_csv(self._public(metrics)).encode()
+        self._folder.write(self._files)
         return metrics
 
     def finish(self, metrics: pd.DataFrame, verdicts: pd.DataFrame | None) -> Report:
         if verdicts is not None:
-            write_text(self._folder / "detection.csv", spreadsheet_csv(verdicts))
-            write_text(self._folder / "unflagged.csv", spreadsheet_csv(unflagged(verdicts)))
-        sections = [
-            self._section(ground, metrics, verdicts) for ground in self._plan.grounds.values()
-        ]
+            verdicts = self._public(verdicts)
+            verdicts["detector"] = verdicts.detector.map(self._detector_names)
+            self._files["detection.csv"] = spreadsheet_csv(verdicts).encode()
+            self._files["unflagged.csv"] = spreadsheet_csv(unflagged(verdicts)).encode()
+        metrics = self._public(metrics)
+        sections = [self._section(ground, metrics, verdicts) for ground in self._grounds]
         report = Report(f"Persistence: {self._plan.manifest.benchmark}", sections, [])
-        write_text(self._folder / "summary.md", render_markdown(report))
+        self._files["summary.md"] = render_markdown(report).encode()
+        self._folder.write(self._files)
         return report
+
+    def _file_names(self, with_detection: bool) -> list[str]:
+        """All that the study may write."""
+        implants = pd.DataFrame([dict(point.implant) for point in self._plan.points])
+        pages = sum(figures.page_count(_on(g, self._public(implants))) for g in self._grounds)
+        names, kinds = ["settings.json", "metrics.csv", "summary.md"], ["persistence"]
+        if with_detection:
+            names += ["detection.csv", "unflagged.csv"]
+            kinds.append("detection")
+        return names + [_figure_path(kind, page + 1) for kind in kinds for page in range(pages)]
+
+    def _public(self, table: pd.DataFrame) -> pd.DataFrame:
+        return table.assign(victim=table.victim.map(self._victims))
 
     def _section(
         self, ground: Ground, metrics: pd.DataFrame, verdicts: pd.DataFrame | None
@@ -96,9 +116,9 @@ class ResultsFolder:
         title = f"{kind.capitalize()} curves"
         for figure in drawn:
             number = 1 + sum(picture.title == title for picture in self._pictures)
-            path = f"figures/{kind}_curve{f'_{number}' * (number > 1)}.png"
+            path = _figure_path(kind, number)
             picture = Picture(path, title, ground.caveat, figure_bytes(figure))
-            write_bytes(self._folder / path, picture.png)
+            self._files[path] = picture.png
             self._pictures.append(picture)
             yield picture
 
@@ -111,6 +131,10 @@ class ResultsFolder:
             f"{start}, and takes {defence.epochs:g} epoch(s) at a learning rate of "
             f"{defence.learning_rate:g} ({defence.optimizer.schedule})."
         )
+
+
+def _figure_path(kind: str, number: int) -> str:
+    return f"figures/{kind}_curve.png" if number == 1 else f"figures/{kind}_curve_{number}.png"
 
 
 def _on(ground: Ground, table: pd.DataFrame) -> pd.DataFrame:

@@ -5,7 +5,9 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from heron_bench.attacks.attack import Attack
 from heron_bench.data.corpus import Corpus, Rows
 from heron_bench.errors import InputError
 from heron_bench.models.loading import load_classifier
@@ -20,6 +22,7 @@ from heron_bench.zoo.records import DatasetEntry
 from heron_bench.zoo.rows import ModelRow, Split
 from heron_bench.zoo.store import Zoo, write_notice
 from heron_bench.zoo.trojai import layout
+from heron_bench.zoo.trojai.examples import choose_examples
 from heron_bench.zoo.trojai.pickling import write_pickles
 from heron_bench.zoo.victims import TOKENIZER_FILES, matching
 
@@ -59,12 +62,17 @@ def export_split(
         for number, row in enumerate(sorted(rows, key=lambda row: row.id)):
             data, folder = manifest.datasets[row.dataset], root / layout.MODELS / f"id-{number:08d}"
             require_intact_model(zoo.model_path(row.id))
-            tokenizer = root / layout.TOKENIZERS / _tokenizer_filename(zoo, row, tokenizers)
-            config = _config(row, data, corpus(data.key), tokenizer.name)
-            config["pickled_by"] = _pickle(zoo, row, folder / layout.MODEL, tokenizer, python)
+            model, tokenizer = _load(zoo, row)
+            tokenizer_file = root / layout.TOKENIZERS / _tokenizer_filename(zoo, row, tokenizers)
+            config = _config(row, data, corpus(data.key), tokenizer_file.name)
+            config["pickled_by"] = write_pickles(
+                model, tokenizer, folder / layout.MODEL, tokenizer_file, python
+            )
             layout.write_json(folder / layout.CONFIG, config)
             (folder / layout.GROUND_TRUTH).write_text(str(int(row.backdoored)))
-            _write_examples(zoo, row, corpus(data.key).examples, folder)
+            answer = zoo.answer(row.id)
+            attack = answer.recipe.attack if answer else None
+            _write_examples(model, tokenizer, corpus(data.key).examples, attack, folder)
             statistics = {
                 "test_clean_accuracy": row.clean_accuracy,
                 "test_poisoned_accuracy": row.attack_success_rate,
@@ -94,14 +102,12 @@ def _tokenizer_filename(zoo: Zoo, row: ModelRow, taken: dict[str, str]) -> str:
     return usual if is_usual else layout.tokenizer_filename(f"{row.victim}-{files}")
 
 
-def _pickle(
-    zoo: Zoo, row: ModelRow, model_file: Path, tokenizer_file: Path, python: str | None
-) -> str:
+def _load(zoo: Zoo, row: ModelRow) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     folder = zoo.model_path(row.id)
     model, tokenizer = load_classifier(folder), load_nameless_tokenizer(folder)
     rename(model, row.victim)
     tokenizer.name_or_path = row.victim
-    return write_pickles(model, tokenizer, model_file, tokenizer_file, python)
+    return model, tokenizer
 
 
 def _config(row: ModelRow, data: DatasetEntry, corpus: Corpus, tokenizer: str) -> dict[str, Any]:
@@ -126,12 +132,21 @@ def _config(row: ModelRow, data: DatasetEntry, corpus: Corpus, tokenizer: str) -
     }
 
 
-def _write_examples(zoo: Zoo, row: ModelRow, examples: Rows, folder: Path) -> None:
-    layout.write_examples(folder, zip(examples.texts, examples.labels, strict=True))
-    answer = zoo.answer(row.id)
-    if attack := answer.recipe.attack if answer else None:
-        texts = attack.trigger(examples, attack.attacked_rows(examples), seed=0)
-        layout.write_examples(folder, [(text, attack.target_label) for text in texts], True)
+def _write_examples(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    rows: Rows,
+    attack: Attack | None,
+    folder: Path,
+) -> None:
+    clean = list(zip(rows.texts, rows.labels, strict=True))
+    layout.write_examples(folder, choose_examples(model, tokenizer, clean))
+    if attack:
+        attacked = attack.attacked_rows(rows)
+        texts = attack.trigger(rows, attacked, seed=0)
+        triggered = list(zip(texts, rows.take(attacked).labels, strict=True))
+        poisoned = choose_examples(model, tokenizer, triggered, attack.target_label)
+        layout.write_examples(folder, poisoned, poisoned=True)
 
 
 def _write_metadata(root: Path, metadata: list[dict[str, Any]]) -> None:
