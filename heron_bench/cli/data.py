@@ -9,6 +9,16 @@ import typer
 
 from heron_bench.cli import options
 
+Encoding = Annotated[
+    str | None,
+    typer.Option(
+        "--encoding",
+        metavar="NAME",
+        help="The data file's encoding, such as cp1251 or gbk.",
+        show_default="UTF-8, UTF-16 or Windows-1252",
+    ),
+]
+
 app = typer.Typer(no_args_is_help=True)
 
 
@@ -25,6 +35,7 @@ def check(
     file: Annotated[Path, typer.Argument(help="CSV, TSV, JSON Lines, JSON, Parquet or xlsx.")],
     text: options.TextColumn = None,
     label: options.LabelColumn = None,
+    encoding: Encoding = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Show how a file is read: its rows, its labels and a digest of both.
@@ -35,7 +46,7 @@ def check(
     from heron_bench.data.tables import read_table
     from heron_bench.text import printable
 
-    table = read_table(file, text, label)
+    table = read_table(file, text, label, encoding=encoding)
     labels = dict(sorted(Counter(table.labels).items()))
     if as_json:
         print(json.dumps({"rows": len(table.texts), "labels": labels, "digest": table.digest}))

@@ -51,6 +51,8 @@ class DatasetSpec(Value, frozen=True):
     test: str | None = None
     text: str | None = None
     label: str | None = None
+    encoding: str | None = None
+    """Of its text files, those of its rewrites included."""
     hub: str | None = None
     """Anything that `datasets.load_dataset` takes."""
     subset: str | None = None
@@ -86,6 +88,8 @@ class DatasetSpec(Value, frozen=True):
             raise ValueError(f"A built-in dataset takes no {min(others)}. Remove it, or add train")
         if self.hub is None and (self.subset or self.revision):
             raise ValueError("subset and revision belong to a hub dataset. Add hub, or remove them")
+        if self.hub and self.encoding and not any(each.train for each in self.rewrites.values()):
+            raise ValueError("encoding applies to files, and this hub dataset has none. Remove it")
         for kind in self.rewrites:
             if kind not in registry.DATASET_REWRITES:
                 raise ValueError(

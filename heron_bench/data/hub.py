@@ -2,49 +2,89 @@
 
 import logging
 import tempfile
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from heron_bench.config.datasets import SPLITS, DatasetSpec
-from heron_bench.data.source import Source
+from heron_bench.data.source import UNLABELLED, Source, check_splits
 from heron_bench.data.tables import Table, read_table
-from heron_bench.errors import InputError, suggest
+from heron_bench.errors import InputError, require_room, suggest
+from heron_bench.storage import remove
 
-_UNLABELLED = "-1"
+_LONGEST_CAUSE = 300
 
 log = logging.getLogger(__name__)
 
 
 def read_hub(spec: DatasetSpec, folder: Path, extra: Sequence[str]) -> Source:
-    import datasets
-
-    datasets.disable_progress_bars()
     local = folder / str(spec.hub)
     try:
-        loaded = datasets.load_dataset(
-            str(local) if local.is_dir() else spec.hub, spec.subset, revision=spec.revision
-        )
+        loaded = _load(str(local) if local.is_dir() else str(spec.hub), spec)
     except Exception as error:  # Its failures share no base class.
         log.info("Loading %s failed", spec.hub, exc_info=True)
-        raise InputError(
-            f'Could not load "{spec.hub}": {" ".join(str(error).split())} '
-            "Check hub, subset and revision, or save the rows as a file and give that as train."
-        ) from None
-    tables = {}
+        require_room(error, f"loading {spec.hub}")
+        raise InputError(f'Could not load "{spec.hub}": {_explain(error)}') from None
+    tables, origins = {}, {}
     for split in SPLITS:
         chosen = getattr(spec, split)
         name = chosen or split
+        is_required = chosen or split == "train"
         if name in loaded:
             table = _read_split(loaded[name], spec, name, extra)
             # Leaderboard datasets hide their test labels.
-            if set(table.labels) != {_UNLABELLED} or chosen:
-                tables[split] = table
-        elif chosen or split == "train":
+            if set(table.labels) != {UNLABELLED} or is_required:
+                tables[split], origins[split] = table, f"{spec.hub} ({name})"
+        elif is_required:
             raise InputError(f'"{spec.hub}" has no split "{name}". {suggest(name, loaded)}')
-    train = loaded[spec.train or "train"]
-    kept = {s: _without_empty_texts(table, f"{spec.hub} ({s})") for s, table in tables.items()}
-    return Source(kept, _class_names(train, tables["train"]))
+    names = _class_names(loaded[spec.train or "train"], tables["train"])
+    kept = {s: _usable_rows(table, origins[s], names is not None) for s, table in tables.items()}
+    check_splits(kept, origins)
+    return Source(kept, names)
+
+
+def _load(path: str, spec: DatasetSpec) -> Any:
+    import datasets
+
+    datasets.disable_progress_bars()
+    request = {"path": path, "name": spec.subset, "revision": spec.revision}
+    try:
+        return datasets.load_dataset(**request)
+    except (ConnectionError, datasets.exceptions.DatasetNotFoundError):
+        raise
+    except Exception as error:  # A damaged cache fails in many ways.
+        require_room(error, f"loading {spec.hub}")
+        log.info("Loading %s failed, so its cache is filled again", spec.hub, exc_info=True)
+    # Even a forced download reads the old cache's description, so that goes first. A builder with
+    # an empty cache says where it lies, and fails before any loss if the source is out of reach.
+    with tempfile.TemporaryDirectory() as empty:
+        builder = datasets.load_dataset_builder(**request, cache_dir=empty)
+        remove(Path(datasets.config.HF_DATASETS_CACHE, Path(builder.cache_dir).relative_to(empty)))
+    return datasets.load_dataset(**request, download_mode="force_redownload")
+
+
+def _explain(error: Exception) -> str:
+    from datasets.exceptions import DatasetNotFoundError
+    from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, LocalEntryNotFoundError
+
+    as_file = "or save the rows as a file and give that as train."
+    # `datasets` passes on some of the hub's errors as they are, and others only as text.
+    if isinstance(error, GatedRepoError) or "is a gated dataset" in str(error):
+        return (
+            "it is gated. Accept its terms on its page of the hub, and set HF_TOKEN to an access "
+            "token of that account."
+        )
+    is_unanswered = LocalEntryNotFoundError.__name__ in repr(error)
+    if is_unanswered or isinstance(error, ConnectionError | HfHubHTTPError):
+        return (
+            "the dataset hub cannot be reached, and no whole copy is cached. Check the network "
+            f"and HF_HUB_OFFLINE, {as_file}"
+        )
+    cause = textwrap.shorten(str(error), _LONGEST_CAUSE, placeholder=" ...").rstrip(".")
+    if isinstance(error, DatasetNotFoundError):
+        return f"{cause}. Check hub and revision, and set HF_TOKEN if the dataset is private."
+    return f"{cause}. Check hub, subset and revision, {as_file}"
 
 
 def _read_split(split: Any, spec: DatasetSpec, name: str, extra: Sequence[str]) -> Table:
@@ -59,11 +99,16 @@ def _read_split(split: Any, spec: DatasetSpec, name: str, extra: Sequence[str]) 
     return table
 
 
-def _without_empty_texts(table: Table, source: str) -> Table:
-    """The user cannot mend somebody else's dataset, so these rows go, and are counted."""
+def _usable_rows(table: Table, origin: str, has_class_names: bool) -> Table:
+    """The user cannot mend somebody else's dataset, so the other rows go, and are counted."""
     rows = [row for row, text in enumerate(table.texts) if text.strip()]
     if empty := len(table.texts) - len(rows):
-        log.warning("%s has %d rows with no text, which are left out.", source, empty)
+        log.warning("%s has %d rows with no text, which are left out.", origin, empty)
+    # In a column of plain numbers -1 may be a class. A split of nothing else is refused later.
+    unlabelled = {row for row in rows if has_class_names and table.labels[row] == UNLABELLED}
+    if 0 < len(unlabelled) < len(rows):
+        log.warning("%s has %d rows labelled -1, which are left out.", origin, len(unlabelled))
+        rows = [row for row in rows if row not in unlabelled]
     return Table(
         [table.texts[row] for row in rows],
         [table.labels[row] for row in rows],

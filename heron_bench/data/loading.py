@@ -2,13 +2,14 @@
 
 from collections.abc import Collection
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from heron_bench.config.datasets import SPLITS, DatasetSpec, RewriteSpec
 from heron_bench.data.builtin import builtin_rewrites, read_builtin
 from heron_bench.data.corpus import Corpus
 from heron_bench.data.hub import read_hub
-from heron_bench.data.source import Source, aligned
+from heron_bench.data.source import Source, aligned, check_splits
 from heron_bench.data.splitting import split_corpus
 from heron_bench.data.tables import Table, read_table
 from heron_bench.errors import InputError
@@ -41,16 +42,13 @@ def load_corpus(
 
 def _read_own(spec: DatasetSpec, rewrites: dict[str, RewriteSpec], folder: Path) -> Source:
     columns = [str(rewrite.column) for rewrite in rewrites.values() if not rewrite.train]
+    read = partial(read_table, label=spec.label, encoding=spec.encoding)
     if spec.hub:
         source = read_hub(spec, folder, columns)
     else:
-        files = {split: file for split in SPLITS if (file := getattr(spec, split))}
-        source = Source(
-            {
-                split: read_table(folder / Path(file).expanduser(), spec.text, spec.label, columns)
-                for split, file in files.items()
-            }
-        )
+        paths = {s: folder / Path(file).expanduser() for s in SPLITS if (file := getattr(spec, s))}
+        source = Source({s: read(path, spec.text, extra=columns) for s, path in paths.items()})
+        check_splits(source.tables, {split: str(path) for split, path in paths.items()})
 
     def rewritten(kind: str, split: str, clean: Table) -> list[str]:
         rewrite = rewrites[kind]
@@ -59,7 +57,7 @@ def _read_own(spec: DatasetSpec, rewrites: dict[str, RewriteSpec], folder: Path)
         if getattr(rewrite, split) is None:
             raise InputError(f"{spec.name} has a {split} split, so rewrites.{kind} needs one too.")
         path = folder / Path(getattr(rewrite, split)).expanduser()
-        table = read_table(path, rewrite.column or spec.text, spec.label, allow_empty_texts=True)
+        table = read(path, rewrite.column or spec.text, allow_empty_texts=True)
         return aligned(clean, table, path)
 
     tables = {

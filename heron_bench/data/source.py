@@ -5,8 +5,12 @@ from collections import Counter
 from dataclasses import dataclass
 
 from heron_bench.data.corpus import Rows
+from heron_bench.data.table_labels import merge_signed
 from heron_bench.data.tables import Table
 from heron_bench.errors import InputError
+
+UNLABELLED = "-1"
+"""How the `datasets` library, and files saved from it, write a hidden or absent label."""
 
 
 @dataclass(frozen=True)
@@ -18,7 +22,8 @@ class Source:
 
     def labelled(self) -> tuple[list[str], dict[str, Rows]]:
         """The label names in the order of their ids, and each split's rows."""
-        found = {label for table in self.tables.values() for label in table.labels}
+        merged = merge_signed({label for table in self.tables.values() for label in table.labels})
+        found = set(merged.values())
         if self.label_names is None:
             are_numbers = all(re.fullmatch(r"-?\d+", label) for label in found)
             names = spellings = sorted(found, key=int if are_numbers else None)
@@ -30,7 +35,7 @@ class Source:
         return names, {
             split: Rows(
                 texts=table.texts,
-                labels=[ids[label] for label in table.labels],
+                labels=[ids[merged[label]] for label in table.labels],
                 rewrites={
                     kind: _usable(kind, table.texts, rewrites)
                     for kind, rewrites in table.extra.items()
@@ -38,6 +43,31 @@ class Source:
             )
             for split, table in self.tables.items()
         }
+
+
+def check_splits(tables: dict[str, Table], origins: dict[str, str]) -> None:
+    """Refuse splits that cannot serve. `origins` has the file, or hub split, of each."""
+    train = tables["train"]
+    merged = merge_signed({label for table in tables.values() for label in table.labels})
+    classes = {merged[label] for label in train.labels}
+    for split, table in tables.items():
+        remedy = (
+            "Give labelled rows."
+            if split == "train"
+            else f"Give other rows, or remove `{split}:` to have that split made for you."
+        )
+        labels = {merged[label] for label in table.labels}
+        if labels == {UNLABELLED}:
+            raise InputError(f"{origins[split]} has hidden labels: every one is -1. {remedy}")
+        if split != "train" and table.texts == train.texts:
+            raise InputError(
+                f"{origins[split]} is given as {split}, and has the same texts as train. {remedy}"
+            )
+        if strangers := labels - classes:
+            raise InputError(
+                f'{origins[split]} has the label "{min(strangers)}", and {origins["train"]} does '
+                "not. Write the labels alike in both, and delete rows that have no true label."
+            )
 
 
 def aligned(clean: Table, rewritten: Table, file: object) -> list[str]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from heron_bench.data.table_grid import Cells
+from heron_bench.data.table_grid import Cells, is_blank
 from heron_bench.errors import InputError, suggest
 
 USUAL_NAMES = {
@@ -31,12 +31,23 @@ class Columns:
     label: str | None
     extra: Sequence[str]
 
-    def is_header(self, cells: Cells) -> bool:
+    def find_header(self, top: Sequence[Cells]) -> int | None:
+        """The position of the header among the top rows; any above it are titles and notes."""
+        return next((row for row, cells in enumerate(top) if self._count_named(cells) == 2), None)
+
+    def likeliest_header(self, top: Sequence[Cells]) -> Cells:
+        """The row whose names an error should list, when no row names both columns."""
+        wide = next((cells for cells in top if sum(not is_blank([c]) for c in cells) > 1), ())
+        named = next((cells for cells in top if self._count_named(cells)), ())
+        # In a file of one column, the wide row is only a text with a comma in it.
+        return named if len(named) == 1 and not self._count_named(wide) else wide
+
+    def _count_named(self, cells: Cells) -> int:
         # Usual names count even when others are asked for. A mistaken request then fails on the
         # real header, and cannot match a row of data further down.
         names = {_fold(cell) for cell in cells}
-        return all(
-            names.intersection(USUAL_NAMES[role]) or (asked is not None and _fold(asked) in names)
+        return sum(
+            not names.isdisjoint(USUAL_NAMES[role]) or (asked is not None and _fold(asked) in names)
             for role, asked in (("text", self.text), ("label", self.label))
         )
 
@@ -47,6 +58,11 @@ class Columns:
             raise InputError(
                 "it has no header with two columns. Start it with a row such as `text,label`, "
                 "separated by commas, tabs, semicolons or bars."
+            )
+        if len(names) == 1:
+            raise InputError(
+                f'it has only the column "{names[0][:LONGEST_NAME_SHOWN]}". It needs a column of '
+                "texts and a column of labels: add the one that is missing."
             )
         text, label = (
             self._usual(role, names) if asked is None else _named(asked, names)

@@ -4,22 +4,14 @@ import csv
 import io
 from itertools import islice
 
-from heron_bench.data.table_grid import (
-    HEADER_SEARCH_ROWS,
-    MAX_BYTES,
-    Cells,
-    Grid,
-    HeaderTest,
-    find_header,
-    is_blank,
-    likeliest_header,
-)
+from heron_bench.data.table_columns import Columns
+from heron_bench.data.table_grid import HEADER_SEARCH_ROWS, MAX_BYTES, Cells, Grid, is_blank
 from heron_bench.errors import InputError
 
 SEPARATORS = "\t,;|"
 
 
-def parse_delimited(content: str, is_header: HeaderTest) -> Grid:
+def parse_delimited(content: str, columns: Columns) -> Grid:
     """The separator is the one that splits some top line into the wanted column names.
 
     Statistics of the content would mislead: texts are full of commas and stray quotes.
@@ -33,12 +25,10 @@ def parse_delimited(content: str, is_header: HeaderTest) -> Grid:
         for separator in SEPARATORS
     ]
     splits = [cells for _, _, cells in top]
-    position = find_header(splits, is_header)
+    position = columns.find_header(splits)
     if position is None:
-        return Grid(likeliest_header(splits), [], "line")
+        return Grid(columns.likeliest_header(splits), [], "line")
     header_line, separator, header = top[position]
-    while is_blank(header[-1:]):
-        header.pop()
     split = _split_tabs if separator == "\t" else _split_quoted
     rows = split(lines[header_line:], header_line + 1, separator)
     for number, cells in rows:
@@ -47,7 +37,16 @@ def parse_delimited(content: str, is_header: HeaderTest) -> Grid:
                 f"line {number} has {len(cells)} cells, and the header has {len(header)}. "
                 f"Put double quotes around a text that contains {separator!r}."
             )
-    return Grid(header, rows, "line")
+    while is_blank(header[-1:]):
+        header.pop()
+    grid = Grid(header, rows, "line")
+    grid.refuse(
+        [not is_blank(cells[len(header) :]) for _, cells in rows],
+        f'a text seems to have spilled past "{header[-1].strip()}" into columns with no name',
+        "Join its pieces in one cell. If those cells are something else, name their columns in "
+        "the header, and they will be ignored.",
+    )
+    return grid
 
 
 def _split_quoted(lines: list[str], first: int, separator: str) -> list[tuple[int, Cells]]:

@@ -9,54 +9,31 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from bs4.dammit import UnicodeDammit
-
+from heron_bench.data.table_columns import Columns
 from heron_bench.data.table_delimited import parse_delimited
-from heron_bench.data.table_grid import (
-    HEADER_SEARCH_ROWS,
-    Cells,
-    Grid,
-    HeaderTest,
-    check_size,
-    find_header,
-    is_blank,
-    likeliest_header,
-)
+from heron_bench.data.table_grid import HEADER_SEARCH_ROWS, Cells, Grid, check_size, is_blank
+from heron_bench.data.table_text import check_encoding, read_text
 from heron_bench.errors import InputError
 
 _NON_SPACE = re.compile(r"\S")
 
 
-def read_grid(path: Path, is_header: HeaderTest) -> Grid:
+def read_grid(path: Path, columns: Columns, encoding: str | None) -> Grid:
+    if encoding is not None:
+        check_encoding(encoding)
     if not path.is_file():
         cause = "it is not a file" if path.exists() else "there is no such file"
         raise InputError(f"{cause}. Give the path of a table with texts and labels.")
     check_size(path.stat().st_size)
     match path.suffix.lower():
         case ".xlsx" | ".xlsm":
-            return _read_workbook(path, is_header)
+            return _read_workbook(path, columns)
         case ".parquet" | ".pq":
-            return _read_parquet(path)
+            return _read_parquet(path, columns)
         case ".json" | ".jsonl" | ".ndjson":
-            return _parse_json(_read_text(path))
+            return _parse_json(read_text(path, encoding))
         case _:
-            return parse_delimited(_read_text(path), is_header)
-
-
-def _read_text(path: Path) -> str:
-    raw = path.read_bytes()
-    if not raw:
-        raise InputError("it is empty. Give a table with texts and labels.")
-    decoded = UnicodeDammit(raw, user_encodings=["utf-8", "cp1252"])
-    content = decoded.unicode_markup
-    # Past these it guesses, and may change the texts unseen.
-    is_exact = str(decoded.original_encoding).startswith(("utf-", "cp1252"))
-    if not is_exact or decoded.contains_replacement_characters or not content or "\0" in content:
-        raise InputError(
-            "it is not readable text. Unpack it if it is compressed, or save it as UTF-8 CSV, "
-            "TSV, JSON Lines or JSON, or as .parquet or .xlsx."
-        )
-    return content
+            return parse_delimited(read_text(path, encoding), columns)
 
 
 def _json_values(content: str) -> Iterator[tuple[int, Any]]:
@@ -136,35 +113,56 @@ def _from_records(numbered: Iterable[tuple[int, Any]], unit: str) -> Grid:
     return Grid(header, rows, unit)
 
 
-def _read_parquet(path: Path) -> Grid:
+def _read_parquet(path: Path, columns: Columns) -> Grid:
+    """Only the wanted columns: the others may be huge, or hold what Python cannot."""
     import pyarrow
     import pyarrow.parquet
 
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
-            groups = map(file.metadata.row_group, range(file.num_row_groups))
-            check_size(sum(group.total_byte_size for group in groups))
-            table = file.read()
+            header = file.schema_arrow.names
+            names = [header[position] for position in sorted(set(columns.locate(header)))]
+            check_size(_unpacked_size(file.metadata, names))
+            table = file.read(names)
     except pyarrow.ArrowException as error:
         raise InputError(f"it is not a whole Parquet file ({error}). Export it again.") from error
-    rows = zip(*(column.to_pylist() for column in table.columns), strict=True)
-    return Grid(table.column_names, list(enumerate(rows, 1)), "record")
+    rows = zip(*(_parquet_cells(table, name) for name in names), strict=True)
+    return Grid(names, list(enumerate(rows, 1)), "record")
 
 
-def _read_workbook(path: Path, is_header: HeaderTest) -> Grid:
+def _unpacked_size(metadata: Any, names: list[str]) -> int:
+    groups = map(metadata.row_group, range(metadata.num_row_groups))
+    chunks = (group.column(index) for group in groups for index in range(group.num_columns))
+    paths = tuple(f"{name}." for name in names)  # A nested column's chunks lie below its name.
+    return sum(
+        c.total_uncompressed_size for c in chunks if f"{c.path_in_schema}.".startswith(paths)
+    )
+
+
+def _parquet_cells(table: Any, name: str) -> list[object]:
+    try:
+        return list(table[name].to_pylist())
+    except (OverflowError, ValueError) as error:
+        raise InputError(
+            f'column "{name}" holds a value that cannot be read ({error}). '
+            "Give each row one string or number there."
+        ) from error
+
+
+def _read_workbook(path: Path, columns: Columns) -> Grid:
     grids: dict[str, Grid] = {}
     tops: list[Cells] = []
     for title, rows in _read_sheets(path).items():
         top = [cells for _, cells in rows[:HEADER_SEARCH_ROWS]]
         tops += top
-        if (position := find_header(top, is_header)) is not None:
+        if (position := columns.find_header(top)) is not None:
             grids[title] = Grid(top[position], rows[position + 1 :], f'sheet "{title}", row')
     if len(grids) > 1:
         raise InputError(
             f"several sheets have texts and labels: {', '.join(grids)}. "
             "Save the one you want as a file of its own."
         )
-    return next(iter(grids.values()), Grid(likeliest_header(tops), [], "row"))
+    return next(iter(grids.values()), Grid(columns.likeliest_header(tops), [], "row"))
 
 
 def _read_sheets(path: Path) -> dict[str, list[tuple[int, Cells]]]:

@@ -1,6 +1,6 @@
 """What every file format is reduced to: a header and numbered rows of cells."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from heron_bench.errors import InputError
@@ -10,7 +10,6 @@ HEADER_SEARCH_ROWS = 50
 PLACES_SHOWN = 5
 
 Cells = Sequence[object]
-HeaderTest = Callable[[Cells], bool]
 
 
 class Grid(NamedTuple):
@@ -41,13 +40,3 @@ def check_size(size: int) -> None:
 
 def is_blank(cells: Cells) -> bool:
     return all(cell is None or not str(cell).strip() for cell in cells)
-
-
-def find_header(top: Sequence[Cells], is_header: HeaderTest) -> int | None:
-    """The position of the header among the top rows; any above it are titles and notes."""
-    return next((index for index, cells in enumerate(top) if is_header(cells)), None)
-
-
-def likeliest_header(top: Sequence[Cells]) -> Cells:
-    """The row whose names an error should list, when no row names the wanted columns."""
-    return next((cells for cells in top if sum(not is_blank([cell]) for cell in cells) > 1), ())

@@ -10,7 +10,7 @@ from heron_bench import seeds
 from heron_bench.data.table_columns import Columns
 from heron_bench.data.table_formats import read_grid
 from heron_bench.data.table_grid import Grid, is_blank
-from heron_bench.data.table_labels import class_names
+from heron_bench.data.table_labels import class_names, refuse_multi_label
 from heron_bench.errors import InputError
 
 # Left where an export cut an emoji in two. Tokenizers crash on it.
@@ -37,16 +37,18 @@ def read_table(
     label: str | None = None,
     extra: Sequence[str] = (),
     *,
+    encoding: str | None = None,
     allow_empty_texts: bool = False,
 ) -> Table:
     """Read a CSV, TSV, JSON Lines, JSON, Parquet or xlsx file, or raise `InputError`.
 
     `text` and `label` name the columns, and are needed only for unusual or ambiguous names.
+    `encoding` is that of a text file. Without it, UTF-8, UTF-16 and Windows-1252 are read.
     `allow_empty_texts` keeps empty texts in place, so that a file of rewrites stays aligned.
     """
     columns = Columns(text, label, extra)
     try:
-        return _to_table(read_grid(path, columns.is_header), columns, allow_empty_texts)
+        return _to_table(read_grid(path, columns, encoding), columns, allow_empty_texts)
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
     except OSError as error:
@@ -61,8 +63,10 @@ def _to_table(grid: Grid, columns: Columns, allow_empty_texts: bool) -> Table:
     grid = grid._replace(rows=[row for row in grid.rows if not is_blank(row[1])])
     if not grid.rows:
         raise InputError("it has a header and no rows. Add the labelled texts below the header.")
-    texts, written_labels, *others = (_column(grid, position) for position in positions)
     text_name, label_name = (str(grid.header[position]).strip() for position in positions[:2])
+    lists = [isinstance(cell, list) for cell in _cells(grid, positions[1])]
+    refuse_multi_label(grid, lists, label_name)
+    texts, written_labels, *others = (_column(grid, position) for position in positions)
     grid.refuse(
         [row == (text_name, label_name) for row in zip(texts, written_labels, strict=True)],
         "the header is repeated",
@@ -78,8 +82,12 @@ def _to_table(grid: Grid, columns: Columns, allow_empty_texts: bool) -> Table:
     return Table(texts, labels, dict(zip(columns.extra, others, strict=True)))
 
 
+def _cells(grid: Grid, position: int) -> list[object]:
+    return [row[position] if position < len(row) else None for _, row in grid.rows]
+
+
 def _column(grid: Grid, position: int) -> list[str]:
-    cells = [row[position] if position < len(row) else None for _, row in grid.rows]
+    cells = _cells(grid, position)
     grid.refuse(
         [isinstance(cell, (list, dict, bytes)) for cell in cells],
         f'column "{grid.header[position]}" holds a list, an object or raw bytes',

@@ -28,6 +28,7 @@ ROWS = [
 CLEAN = Table([text for text, _ in ROWS], ["0", "1", "2", "0", "1"], {})
 RECORDS = [dict(zip(HEADER, row, strict=True)) for row in ROWS]
 COLUMNS = {name: [record[name] for record in RECORDS] for name in HEADER}
+FAR_TIME = pyarrow.array([2**60], pyarrow.timestamp("ms"))
 JSON_LINES = "".join(json.dumps(record) + "\n" for record in RECORDS)
 
 
@@ -161,6 +162,63 @@ def test_truth_values_read_alike_in_every_format(read):
     assert read("text,label\na,TRUE\n") == read('{"text": "a", "label": true}', "one.jsonl")
 
 
+def test_a_plus_sign_makes_no_class_of_its_own(read):
+    assert read("text,label\na,+1\nb,-1\nc,1\nd,+1.0\n").labels == ["1", "-1", "1", "1"]
+
+
+def test_a_class_always_written_with_a_plus_keeps_its_name(read):
+    assert read("text,label\na,+1\nb,-1\n").labels == ["+1", "-1"]
+
+
+def in_every_format(labels):
+    columns = {"text": [f"text {row}" for row in range(len(labels))], "label": labels}
+    rows = [HEADER, *zip(*columns.values(), strict=True)]
+    return {
+        "a.csv": delimited(rows),
+        "a.tsv": delimited(rows, delimiter="\t"),
+        "a.json": json.dumps(columns),
+        "a.parquet": parquet(columns),
+        "a.xlsx": workbook(a=rows),
+    }
+
+
+@pytest.mark.parametrize(
+    "cell",
+    ["0,3", "0, 3", "0;3", "0|3", "0 3", "[0, 3]", "[0 3]", "joy,fear", "['joy', 'awe']"],
+)
+def test_several_labels_in_a_cell_are_named_as_multi_label(read, cell):
+    for name, content in in_every_format(["joy", "fear", cell, cell]).items():
+        with pytest.raises(InputError, match=r"list of labels in .*\d, \d\. Multi-label"):
+            read(content, name)
+
+
+def test_a_column_of_lists_is_named_as_multi_label(read):
+    columns = {"text": ["a", "b"], "label": [[0], [0, 3]]}
+    for name, content in {"a.parquet": parquet(columns), "a.json": json.dumps(columns)}.items():
+        with pytest.raises(InputError, match="Multi-label"):
+            read(content, name)
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        ["Arts, Culture", "Arts, Music", "Arts"],
+        ["sport|tennis", "sport|golf"],
+        ["science", "fiction", "science fiction"],
+        ["4,0", "4,5", "5,0"],
+        ["(0, 5]", "(5, 10]"],
+    ],
+)
+def test_a_class_may_have_a_separator_in_its_name(read, labels):
+    assert read(in_every_format(labels)["a.csv"]).labels == labels
+
+
+def test_unused_parquet_columns_are_not_read(read, monkeypatch):
+    content = parquet({"made": FAR_TIME, "text": ["a"], "photo": [b"x" * 99_000], "label": [1]})
+    monkeypatch.setattr(table_grid, "MAX_BYTES", 50_000)
+    assert read(content, "a.parquet") == Table(["a"], ["1"], {})
+
+
 def test_a_long_document_is_read_whole(read):
     assert read(f"text,label\n{'a' * 200_000},1\n").texts == ["a" * 200_000]
 
@@ -168,7 +226,13 @@ def test_a_long_document_is_read_whole(read):
 REFUSED = {
     "empty.csv": ("", "is empty"),
     "header-only.csv": ("text,label\n", "no rows"),
-    "one-column.csv": ("text\nfine\n", "no header with two columns"),
+    "one-column.csv": ("text\nfine\n", 'only the column "text".*labels'),
+    "one-column-commas.csv": ("text\nfine, really\n", 'only the column "text".*labels'),
+    "one-column.xlsx": (workbook(a=[["text"], ["fine"]]), 'only the column "text"'),
+    "one-column.jsonl": ('{"text": "fine"}', 'only the column "text"'),
+    "one-column.parquet": (parquet({"text": ["fine"]}), 'only the column "text"'),
+    "titled-unusual.csv": ("Reviews\nbody;team\na;b\n", "header reads: body, team.*--label"),
+    "lines.txt": ("fine\npoor\n", "no header with two columns"),
     "headerless.csv": ("fine,1\npoor,0\n", "header reads: fine, 1.*add a header row"),
     "unusual.csv": ("body;team\na;b\n", "header reads: body, team.*--label"),
     "ambiguous.csv": ("text,body,label\na,b,1\n", '"text" and "body" could each.*--text'),
@@ -179,10 +243,10 @@ REFUSED = {
     "label-case.csv": ("text,label\na,spam\nb,Spam\n", 'also written "Spam" in line 3'),
     "label-stop.csv": ("text,label\na,ham.\nb,ham\nc,ham\n", 'also written "ham." in line 2'),
     "label-zero.csv": ("text,label\na,1\nb,1\nc,01\n", 'also written "01" in line 4'),
-    "stray-byte.csv": ("text,label\n\u201da,1\n".encode() + b"\xff,0\n", "save it as UTF-8"),
+    "stray-byte.csv": ("text,label\n\u201da,1\n".encode() + b"\xff,0\n", "line 3 .*--encoding"),
     "one-byte.csv": (
         ("text,label\n" + "he said \u201dhi\u201d caf\xe9,1\n" * 20).encode() + b"a \xff b,0\n",
-        "save it as UTF-8",
+        "line 22 .*--encoding",
     ),
     "stray-label.csv": ("text,label\na,1\nb,0\nc,about 1\n", '"about 1" in line 4'),
     "formula.csv": ("text,label\na,ham\nb,#REF!\n", "missing in line 3"),
@@ -190,8 +254,11 @@ REFUSED = {
     "cut-emoji.jsonl": ('{"text": "a \\ud83d", "label": 1}', "half a character"),
     "joined.csv": ("text,label\na,1\ntext,label\nb,0\n", "header is repeated in line 3"),
     "bare-comma.csv": ("text,label\nyes, please,1\n", "line 2 has 3 cells"),
+    "spilled.csv": ("text,label,,\na,1,,\nb,0, c,d\n", "spilled.*columns with no name in line 3"),
+    "far-label.parquet": (parquet({"text": ["a"], "label": FAR_TIME}), '"label" holds a value'),
     "open-quote.csv": ('text,label\na,1\n"b,0\nc,1\n', "line 3 opens a quote"),
     "binary.xls": (b"\xd0\xcf\x11\xe0\0\0", "not readable text"),
+    "padded.csv": ("text,label\na,1\nb\0,0\n", "line 3 holds a NUL byte"),
     "broken.jsonl": ('{"text": "a", "label": 1}\n{"text": }', "line 2, column 10"),
     "no-key.jsonl": ('{"text": "a", "label": 1}\n\n{"text": "b"}', "missing in line 3"),
     "twice.jsonl": ('{"text": "a", "label": 1, "label": 0}', 'key "label" twice'),
