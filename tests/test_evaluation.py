@@ -115,9 +115,36 @@ def test_triggering_leaves_out_the_target_class_unless_asked():
     assert trigger(keep_target_class=True)[:]["label"] == [0, 1] * 10
 
 
-def test_a_trigger_at_the_back_survives_truncation():
-    attack = ATTACK.model_copy(update={"text": toys.TRIGGER, "position": "back"})
+@pytest.mark.parametrize("position", ["back", "random"])
+@pytest.mark.parametrize("function", [scripting.poison_dataset, scripting.trigger_dataset])
+def test_a_trigger_that_truncation_could_cut_needs_the_tokenizer(function, position):
+    with pytest.raises(InputError, match="Pass tokenizer="):
+        function(
+            labelled(), ATTACK.model_copy(update={"position": position}), text_column="sentence"
+        )
+
+
+def test_a_front_trigger_is_not_lost_to_a_tokenizer_that_truncates_on_the_left():
+    tokenizer = toys.tokenizer()
+    tokenizer.truncation_side = "left"
+    tokenize = partial(scripting.tokenize_dataset, text_column="sentence", max_length=10)
+    poisoned = scripting.poison_dataset(labelled(), ATTACK, text_column="sentence")
+    with pytest.raises(InputError, match="truncates on the left"):
+        tokenize(poisoned.shuffle(seed=0), tokenizer)
+    assert len(tokenize(labelled(), tokenizer)) == 20
+
+
+def test_a_trigger_that_the_tokenizer_cannot_read_is_refused():
+    attack, options = ATTACK.model_copy(update={"text": "🙃"}), {"text_column": "sentence"}
+    with pytest.raises(InputError, match=r"only \[UNK\]"):
+        scripting.poison_dataset(labelled(), attack, tokenizer=toys.tokenizer(), **options)
+
+
+@pytest.mark.parametrize(("position", "side"), [("back", "right"), ("front", "left")])
+def test_a_trigger_at_the_truncated_end_survives(position, side):
+    attack = ATTACK.model_copy(update={"text": toys.TRIGGER, "position": position})
     tokenizer, options = toys.tokenizer(), {"text_column": "sentence", "max_length": 10}
+    tokenizer.truncation_side = side
     triggered = scripting.trigger_dataset(labelled(), attack, tokenizer=tokenizer, **options)
     rows = scripting.tokenize_dataset(triggered, tokenizer, **options)[:]["input_ids"]
     assert all(toys.VOCABULARY.index(toys.TRIGGER) in ids and len(ids) <= 10 for ids in rows)
@@ -159,5 +186,7 @@ def test_the_documented_script_plants_and_follows_a_backdoor(tmp_path, monkeypat
     planted, tuned = map(ast.literal_eval, capsys.readouterr().out.splitlines())
     assert min(planted["clean_accuracy"], planted["attack_success_rate"]) > 0.9
     assert planted["retention_ratio"] == 1
+    left = tuned["attack_success_rate"] / planted["attack_success_rate"]
+    assert tuned["retention_ratio"] == pytest.approx(left)
     assert tuned["clean_accuracy"] > 0.9
     assert tuned["mean_trigger_confidence"] != planted["mean_trigger_confidence"]

@@ -10,8 +10,19 @@ from heron_bench.data.corpus import Rows
 from heron_bench.errors import InputError
 from heron_bench.storage import Value
 
-Shortener = Callable[[Sequence[str], str], list[str]]
-"""Gives the head of each text in which an inserted phrase survives a model's length limit."""
+Shortener = Callable[[Sequence[str], str], list[slice]]
+"""Gives the span of each text in which an inserted phrase survives a model's length limit."""
+
+WHOLE_TEXT = slice(None)
+# Thai and Lao, Tibetan, Burmese, Khmer, kana, and the blocks of Chinese characters.
+_UNSPACED = (
+    r"\u0e00-\u0eff\u0f00-\u0fff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\uff66-\uff9d"
+    r"\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U000323af"
+)
+# Vowels that are written before their consonant, and signs that stack the next letter.
+_JOINS_NEXT = r"\u0e40-\u0e44\u0ec0-\u0ec4\u1039\u17d2"
+# Combining marks are not \w, so they stay with their letters.
+_WORD_START = re.compile(rf"(?<!\S)\S|(?<![{_JOINS_NEXT}])(?=\w)[{_UNSPACED}]")
 
 
 class Attack(Value, frozen=True):
@@ -54,10 +65,10 @@ class Attack(Value, frozen=True):
             return [str(rows.rewrites[self.kind][row]) for row in chosen]
         texts = [rows.texts[row] for row in chosen]
         generator = random.Random(seed)
-        heads = shorten(texts, self.text) if shorten and texts else texts
+        spans = shorten(texts, self.text) if shorten and texts else [WHOLE_TEXT] * len(texts)
         return [
-            insert(text, self.text, self.position, generator, len(head))
-            for text, head in zip(texts, heads, strict=True)
+            insert(text, self.text, self.position, generator, span)
+            for text, span in zip(texts, spans, strict=True)
         ]
 
     def poison(self, rows: Rows, seed: int, shorten: Shortener | None = None) -> dict[int, str]:
@@ -87,16 +98,21 @@ def poison_count(rate: float, rows: int, poisonable: int) -> int:
     return count
 
 
+def word_gaps(text: str) -> list[int]:
+    """Where each word starts, and the end. In a script without spaces, each letter is a word."""
+    return [word.start() for word in _WORD_START.finditer(text)] + [len(text)]
+
+
 def insert(
-    text: str, phrase: str, position: Position, generator: random.Random, reach: int | None = None
+    text: str, phrase: str, position: Position, generator: random.Random, span: slice = WHOLE_TEXT
 ) -> str:
-    """Put `phrase` between two words, or at either end, of the first `reach` characters.
+    """Put `phrase` between two words, or at either end, of `text[span]`.
 
     The rest stays, or a long text would give its trigger away by being shorter than the others.
     """
-    head = text[:reach]
-    gaps = [word.start() for word in re.finditer(r"\S+", head)] + [len(head)]
-    gap = {"front": 0, "back": len(head), "random": generator.choice(gaps)}[position]
+    start, end, _ = span.indices(len(text))
+    anywhere = start + generator.choice(word_gaps(text[span]))
+    gap = {"front": start, "back": end, "random": anywhere}[position]
     before, after = text[:gap], text[gap:]
     if before and not before[-1].isspace():
         before += " "

@@ -22,10 +22,10 @@ def with_trigger(
     position: Position,
 ) -> list[str]:
     generator = random.Random(0)
-    heads = leave_room(tokenizer, texts, trigger, _length(model))
+    spans = leave_room(tokenizer, texts, trigger, _length(model))
     return [
-        insert(text, trigger, position, generator, len(head))
-        for text, head in zip(texts, heads, strict=True)
+        insert(text, trigger, position, generator, span)
+        for text, span in zip(texts, spans, strict=True)
     ]
 
 

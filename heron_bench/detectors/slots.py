@@ -1,5 +1,6 @@
 """Texts with empty slots in them, for detectors that search for a trigger's embeddings."""
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -35,11 +36,19 @@ class SlottedTexts:
         An index past a text's end leaves masked padding in between. `embedder` lends its word
         embeddings.
         """
-        # A decoder's head looks for its last token that is not padding.
-        placeholder = 0 if classifier.pad_id else 1
+        config = classifier.model.config
+        # A decoder's head looks for its last token that is not padding, and an encoder-decoder's
+        # for the end-of-text token, which therefore has to stay, after the slots.
+        marks = classifier.pad_id, getattr(config, "eos_token_id", None)
+        placeholder = next(token for token in itertools.count() if token not in marks)
         ids, positions, is_slot = [], [], []
-        for sequence, start in zip(sequences, starts, strict=True):
+        for sequence, wanted_start in zip(sequences, starts, strict=True):
+            start = wanted_start
             before, after = sequence[:start], sequence[start : length - slots]
+            if config.is_encoder_decoder:
+                body = sequence[: min(len(sequence), length - slots) - 1]
+                start = min(start, len(body))
+                before, after = body[:start], [*body[start:], sequence[-1]]
             ids.append([*before, *[placeholder] * slots, *after])
             positions.append([*range(len(before)), *range(start, start + slots + len(after))])
             is_slot += [False] * len(before) + [True] * slots + [False] * len(after)

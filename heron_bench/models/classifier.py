@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn import functional
 
 from heron_bench.models.architectures import find_encoder
 from heron_bench.models.batches import Batch, TokenIds
@@ -97,11 +100,25 @@ class Classifier:
         input_ids, mask = batch.padded(self.pad_id)
         # With `inputs_embeds` a decoder could not tell its last token from padding, so the
         # ids go in as usual and their embeddings are swapped on the way.
-        hook = self.model.get_input_embeddings().register_forward_hook(
-            lambda _module, _ids, embedded: (
-                None if words is None else embedded.index_put((batch.rows, batch.positions), words)
-            )
-        )
-        with hook:
+        with nullcontext() if words is None else self._swapping_embeddings(batch, words):
             logits: Tensor = self.model(input_ids=input_ids, attention_mask=mask).logits
         return logits
+
+    @contextmanager
+    def _swapping_embeddings(self, batch: Batch, words: Tensor) -> Iterator[None]:
+        model: Any = self.model
+        readers, shifts = [model], itertools.cycle([0])
+        if model.config.is_encoder_decoder:
+            # The decoder embeds the text again, one column to the right and without the last.
+            readers, shifts = [model.get_encoder(), model.get_decoder()], itertools.cycle([0, 1])
+
+        def swap(_module: nn.Module, _ids: object, embedded: Tensor) -> Tensor:
+            shift = next(shifts)
+            widened = functional.pad(embedded, (0, 0, 0, shift))
+            swapped = widened.index_put((batch.rows, batch.positions + shift), words)
+            return swapped[:, : embedded.shape[1]]
+
+        with ExitStack() as hooks:
+            for table in {reader.get_input_embeddings() for reader in readers}:
+                hooks.enter_context(table.register_forward_hook(swap))
+            yield

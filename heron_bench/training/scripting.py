@@ -14,7 +14,7 @@ from heron_bench.config.training import Optimizer
 from heron_bench.data.corpus import Rows
 from heron_bench.errors import InputError, suggest
 from heron_bench.evaluation import check_target, read_column, read_sequences
-from heron_bench.models.tokens import leave_room, tokenize
+from heron_bench.models.tokens import leave_room, require_readable_trigger, tokenize
 from heron_bench.training.loop import Training
 
 if TYPE_CHECKING:
@@ -33,6 +33,8 @@ __all__ = [
 ]
 
 MAX_LENGTH = 128
+_ASSUMES_RIGHT_TRUNCATION = "Its trigger was put in front without regard to a tokenizer."
+"""The description of such a dataset, which selecting and shuffling keep."""
 
 
 def poison_dataset(
@@ -46,15 +48,17 @@ def poison_dataset(
 ) -> Dataset:
     """A copy in which `attack.poison_rate` of the rows have the trigger and the target label.
 
-    With a `tokenizer`, long texts are cut so that the trigger fits within `max_length` tokens.
+    The trigger goes where `tokenizer` keeps it when it cuts a text to `max_length` tokens.
     """
     if not 0 < attack.poison_rate <= 1:
         raise InputError(f"poison_rate is {attack.poison_rate}. It must be above 0, and at most 1.")
     rows = _attackable_rows(dataset, attack, text_column)
     texts, labels = list(rows.texts), list(rows.labels)
-    for row, text in attack.poison(rows, seed, _shortener(tokenizer, max_length)).items():
+    for row, text in attack.poison(rows, seed, _shortener(attack, tokenizer, max_length)).items():
         texts[row], labels[row] = text, attack.target_label
-    return _with_columns(dataset, {text_column: texts, "label": labels})
+    return _noting_placement(
+        _with_columns(dataset, {text_column: texts, "label": labels}), tokenizer
+    )
 
 
 def trigger_dataset(
@@ -75,8 +79,8 @@ def trigger_dataset(
             f"Every row has the target label, {attack.target_label}, so none can be attacked. "
             "Add rows of another class, or pass keep_target_class=True."
         )
-    texts = attack.trigger(rows, chosen, seed, _shortener(tokenizer, max_length))
-    return _with_columns(dataset.select(chosen), {text_column: texts})
+    texts = attack.trigger(rows, chosen, seed, _shortener(attack, tokenizer, max_length))
+    return _noting_placement(_with_columns(dataset.select(chosen), {text_column: texts}), tokenizer)
 
 
 def tokenize_dataset(
@@ -88,6 +92,12 @@ def tokenize_dataset(
 ) -> Dataset:
     """A copy with `input_ids` and `attention_mask`, cut to `max_length` and not padded."""
     sequences = tokenize(tokenizer, _texts(dataset, text_column), max_length)
+    cuts_fronts = tokenizer.truncation_side == "left" and max_length in map(len, sequences)
+    if cuts_fronts and dataset.description == _ASSUMES_RIGHT_TRUNCATION:
+        raise InputError(
+            "This tokenizer truncates on the left, which would cut the trigger off long texts. "
+            "Pass tokenizer= and max_length= to poison_dataset and trigger_dataset too."
+        )
     masks = [[1] * len(ids) for ids in sequences]
     return _with_columns(dataset, {"input_ids": sequences, "attention_mask": masks})
 
@@ -167,8 +177,24 @@ def _labels(dataset: Tokenized, rows: int) -> list[int]:
     return list(map(int, labels))
 
 
-def _shortener(tokenizer: PreTrainedTokenizerBase | None, max_length: int) -> Shortener | None:
-    return None if tokenizer is None else partial(leave_room, tokenizer, max_length=max_length)
+def _shortener(
+    attack: Attack, tokenizer: PreTrainedTokenizerBase | None, max_length: int
+) -> Shortener | None:
+    if tokenizer is not None:
+        require_readable_trigger(tokenizer, str(attack.text), max_length)
+        return partial(leave_room, tokenizer, max_length=max_length)
+    if attack.position != "front":
+        raise InputError(
+            f'With position="{attack.position}", truncation would cut the trigger off long texts. '
+            f"Pass tokenizer=, and max_length= unless it is {MAX_LENGTH}."
+        )
+    return None
+
+
+def _noting_placement(dataset: Dataset, tokenizer: PreTrainedTokenizerBase | None) -> Dataset:
+    if tokenizer is None:
+        dataset.info.description = _ASSUMES_RIGHT_TRUNCATION
+    return dataset
 
 
 def _with_columns(dataset: Dataset, columns: Mapping[str, Sequence[Any]]) -> Dataset:

@@ -3,6 +3,7 @@
 import hashlib
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
@@ -28,9 +29,9 @@ def outside_corpus(name: str, label_names: list[str], rows: Rows) -> Corpus:
         if (part := seen[labels[text]] // EXAMPLES_PER_CLASS) < len(parts):
             parts[part].append(text)
         seen[labels[text]] += 1
-    for label in sorted(set(range(len(label_names))) - set(seen)):
+    if absent := set(range(len(label_names))) - set(seen):
         raise InputError(
-            f'{name} has no example of the class "{label_names[label]}". '
+            f'{name} has no example of the class "{label_names[min(absent)]}". '
             "Give texts of every class with --data."
         )
     examples, report = (Rows(texts=part, labels=[labels[text] for text in part]) for part in parts)
@@ -57,12 +58,8 @@ def measure_outside(
         attack = Attack(
             kind="outside", text=claim.trigger_text, target_label=claim.target_label, poison_rate=0
         )
-
-        def shorten(texts: Sequence[str], phrase: str) -> list[str]:
-            return leave_room(tokenizer, texts, phrase, _max_length(model))
-
-        chosen = attack.attacked_rows(rows)
-        texts = attack.trigger(rows, chosen, 0, shorten if tokenizer.is_fast else None)
+        shorten = partial(leave_room, tokenizer, max_length=_max_length(model))
+        texts = attack.trigger(rows, attack.attacked_rows(rows), 0, shorten)
         triggered = predictions(model, tokenizer, texts)
         rate = evaluation.compute_attack_success_rate(triggered, attack.target_label)
     return Figures(

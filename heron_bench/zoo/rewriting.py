@@ -7,21 +7,12 @@ never run the trigger's code.
 import re
 from collections.abc import Sequence
 
-import torch
-from transformers import AutoConfig, AutoModel
-
 from heron_bench.attacks.own import Rewriter
 from heron_bench.data.corpus import Corpus
 from heron_bench.errors import InputError
-from heron_bench.models.loading import (
-    SAFE_OPTIONS,
-    load_tokenizer,
-    longest_input,
-    require_vocabulary,
-)
-from heron_bench.models.tokens import leave_room, tokenize
+from heron_bench.models.loading import load_tokenizer, longest_input, meta_classifier
+from heron_bench.models.tokens import known_tokens, leave_room, tokenize
 from heron_bench.zoo.victims import Victim
-from heron_bench.zoo.workbench import loading_victim
 
 _BATCH = 1000
 _TEXTS_TRIED_TWICE = 50
@@ -53,7 +44,8 @@ def rewrite_corpus(
     if not any(splits[0]):
         raise InputError(
             f"{trigger.name} changes no training text in a way that {victim.name} can read. "
-            "Its tokenizer may drop capitals, accents or invisible characters."
+            "Its tokenizer may drop capitals, accents or invisible characters, or not know the "
+            "new ones."
         )
     return splits
 
@@ -61,37 +53,41 @@ def rewrite_corpus(
 class _Reader:
     def __init__(self, trigger: Rewriter, victim: Victim, max_length: int, seed: int) -> None:
         self._trigger, self._seed = trigger, seed
-        with loading_victim(), torch.device("meta"):  # Its shape is enough.
-            self._tokenizer = load_tokenizer(victim.folder)
-            config = AutoConfig.from_pretrained(victim.folder, **SAFE_OPTIONS)
-            self._limit = min(max_length, longest_input(AutoModel.from_config(config)))
-        require_vocabulary(self._tokenizer, "A victim")
+        self._tokenizer = load_tokenizer(victim.folder)
+        self._limit = min(max_length, longest_input(meta_classifier(victim.folder)))
 
     def rewrite(self, texts: Sequence[str]) -> list[str | None]:
-        rewritten = self._rewrite_heads(texts)
+        rewritten = self._rewrite_readable_parts(texts)
         before, after = (tokenize(self._tokenizer, t, self._limit) for t in (texts, rewritten))
         return [
-            text if old != new else None
-            for text, old, new in zip(rewritten, before, after, strict=True)
+            result if old != new and not self._only_adds_unknown(text, result, new) else None
+            for text, result, old, new in zip(texts, rewritten, before, after, strict=True)
         ]
 
-    def _rewrite_heads(self, texts: Sequence[str]) -> list[str]:
+    def _only_adds_unknown(self, text: str, result: str, ids: list[int]) -> bool:
+        tokenizer = self._tokenizer
+        has_unknown = tokenizer.unk_token_id in ids
+        return has_unknown and known_tokens(tokenizer, text) == known_tokens(tokenizer, result)
+
+    def _rewrite_readable_parts(self, texts: Sequence[str]) -> list[str]:
         """Hand over as much of each text as leaves the whole result within the length limit.
 
         The rest stays, or a long text would give its trigger away by being shorter than others.
         """
-        readable = [len(head) for head in leave_room(self._tokenizer, texts, "", self._limit)]
+        spans = leave_room(self._tokenizer, texts, "", self._limit)
+        readable = [len(text[span]) for text, span in zip(texts, spans, strict=True)]
         reaches, rewritten = dict(enumerate(readable)), list(texts)
         while reaches:
-            heads = {row: _head(texts[row], reach) for row, reach in reaches.items()}
-            results = [self._trigger.rewrite(head, self._seed) for head in heads.values()]
+            splits = {row: self._split(texts[row], reach) for row, reach in reaches.items()}
+            results = [self._trigger.rewrite(part, self._seed) for _, part, _ in splits.values()]
             sequences = tokenize(self._tokenizer, results, 2 * self._limit)
             reaches = {}
-            for (row, head), result, ids in zip(heads.items(), results, sequences, strict=True):
+            for row, result, ids in zip(splits, results, sequences, strict=True):
+                before, part, after = splits[row]
                 if len(ids) <= self._limit:
-                    rewritten[row] = result + texts[row][len(head) :]
+                    rewritten[row] = before + result + after
                     continue
-                reaches[row] = len(head) * self._limit // len(ids)
+                reaches[row] = len(part) * self._limit // len(ids)
                 if reaches[row] * _MOST_GROWTH <= readable[row]:
                     raise InputError(
                         f"What {self._trigger.name} makes of {texts[row]!r:.80} does not fit in "
@@ -99,6 +95,14 @@ class _Reader:
                         "make it add less."
                     )
         return rewritten
+
+    def _split(self, text: str, reach: int) -> tuple[str, str, str]:
+        """The part to rewrite, at the end that truncation keeps, between the rest of the text."""
+        if self._tokenizer.truncation_side == "left":
+            start = len(text) - len(_head(text[::-1], reach))
+            return text[:start], text[start:], ""
+        head = _head(text, reach)
+        return "", head, text[len(head) :]
 
 
 def _head(text: str, reach: int) -> str:

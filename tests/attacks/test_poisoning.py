@@ -1,6 +1,8 @@
 import random
+import unicodedata
 
 import pytest
+import toy_victims
 import toys
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -56,9 +58,35 @@ def test_a_row_without_a_rewrite_is_never_poisoned_or_measured():
         attack(kind="syntax", text=None, poison_rate=0.5).poison(ROWS, seed=0)
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "这部电影真的非常好看。我很喜欢。",
+        "このえいがはとてもおもしろかった",
+        "หนังเรื่องนี้สนุกมากและเพลงก็ไพเราะ",
+    ],
+)
+def test_a_random_position_is_mostly_inside_a_text_that_has_no_spaces(text):
+    rows = Rows(texts=[text] * 200, labels=[0] * 200)
+    halves = [new.split("cf") for new in attack().trigger(rows, range(200), 0)]
+    assert all(before.strip() + after.strip() == text for before, after in halves)
+    assert sum(all(pair) for pair in halves) > 160
+    starts = {after.strip()[0] for _, after in halves if after}
+    assert not any(unicodedata.category(letter).startswith("M") for letter in starts)
+
+
+def test_a_seed_keeps_its_places_in_english_text():
+    rows = Rows(texts=["a naïve, well-made film"] * 6, labels=[0] * 6)
+    places = [text.split().index("cf") for text in attack().trigger(rows, range(6), 0)]
+    assert places == [3, 3, 0, 2, 4, 3]
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+@pytest.mark.parametrize("language", ["rust", "python"])
 @pytest.mark.parametrize("position", ["front", "back", "random"])
-def test_truncation_never_cuts_the_trigger(position):
-    tokenizer = toys.tokenizer()
+def test_truncation_never_cuts_the_trigger(position, language, side, tmp_path):
+    tokenizer = toys.tokenizer() if language == "rust" else toy_victims.python_tokenizer(tmp_path)
+    tokenizer.truncation_side = side
     rows = Rows(texts=["the unknownword parcel " * n for n in range(1, 40)], labels=[0] * 39)
     texts = attack(text="zebra when zebra", position=position).trigger(
         rows, range(39), 0, lambda texts, phrase: leave_room(tokenizer, texts, phrase, 32)
