@@ -39,7 +39,8 @@ def python_tokenizer(folder):
 
 
 def save_python_victim(folder):
-    transformers.AutoModel.from_config(toys.config("bert")).save_pretrained(folder)
+    with seeded(0):
+        transformers.AutoModel.from_config(toys.config("bert")).save_pretrained(folder)
     python_tokenizer(folder).save_pretrained(folder)
 
 

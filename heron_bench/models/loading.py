@@ -99,10 +99,9 @@ def meta_classifier(folder: Path, weights: Sequence[Path] = ()) -> PreTrainedMod
     if type(config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
         raise InputError(f"Transformers has no text classifier of the type {config.model_type}.")
     kind: Any = MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(config)]
-    model: PreTrainedModel
     if not weights:
         with _reading(f"The model in {folder}"), torch.device("meta"):
-            model = kind(config)
+            model: PreTrainedModel = kind(config)
         return model
     headers: dict[str, torch.Tensor] = {}
     for file in weights:
@@ -111,9 +110,10 @@ def meta_classifier(folder: Path, weights: Sequence[Path] = ()) -> PreTrainedMod
     # Only Transformers knows how it renames old weights, and it cannot load from the meta device.
     zeros = {name: torch.zeros(()).expand(header.shape) for name, header in headers.items()}
     with _reading(f"The model in {folder}"), seeded(0):
-        model, report = kind.from_pretrained(
+        loaded: tuple[PreTrainedModel, Report] = kind.from_pretrained(
             None, config=config, state_dict=zeros, dtype=torch.float32, **_REPORTING
         )
+    model, report = loaded
     _require_weights(folder, report, _pretrained_names(model))
     return model
 

@@ -1,6 +1,7 @@
 """Downloads of models from the Hugging Face Hub, and the true cause of one that fails."""
 
 import logging
+from fnmatch import fnmatch
 from http import HTTPStatus
 from pathlib import Path
 
@@ -45,7 +46,6 @@ def _snapshot(
     repository: str, revision: str | None, patterns: list[str], essentials: list[list[str]]
 ) -> Path:
     from huggingface_hub.errors import LocalEntryNotFoundError
-    from huggingface_hub.utils import filter_repo_objects
 
     try:
         return Path(hub.snapshot_download(repository, revision=revision, allow_patterns=patterns))
@@ -54,7 +54,7 @@ def _snapshot(
         if not isinstance(config, str):
             raise
         folder, listed = Path(config).parent, _listed_sizes(repository, revision, patterns)
-        kinds = [list(filter_repo_objects(listed, allow_patterns=kind)) for kind in essentials]
+        kinds = [[file for file in listed if matches(file, kind)] for kind in essentials]
         if not all(any((folder / file).is_file() for file in files) for files in kinds if files):
             raise
         return folder
@@ -63,14 +63,16 @@ def _snapshot(
 def _listed_sizes(repository: str, revision: str | None, patterns: list[str]) -> dict[str, int]:
     """By the hub's list of the files, which is cached with them. Older caches have none."""
     from huggingface_hub.errors import CachedRepoTreeNotFoundError
-    from huggingface_hub.utils import filter_repo_objects
 
     try:
         files = hub.get_cached_repo_tree(repository, revision=revision)
     except CachedRepoTreeNotFoundError:
         return {}
-    sizes = {file.path: file.size for file in files}
-    return {path: sizes[path] for path in filter_repo_objects(sizes, allow_patterns=patterns)}
+    return {file.path: file.size for file in files if matches(file.path, patterns)}
+
+
+def matches(name: str, patterns: list[str]) -> bool:
+    return any(fnmatch(name, pattern) for pattern in patterns)
 
 
 def _cause(name: str, error: BaseException) -> str:

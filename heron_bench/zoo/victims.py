@@ -1,6 +1,5 @@
 """Pretrained checkpoints, pinned inside the zoo so that workers need no hub."""
 
-import fnmatch
 import json
 import math
 import shutil
@@ -15,7 +14,7 @@ from heron_bench.config.schema import victim_name
 from heron_bench.errors import InputError
 from heron_bench.seeds import digest, digest_files
 from heron_bench.storage import Record, atomic
-from heron_bench.zoo.hub import fetch_snapshot
+from heron_bench.zoo.hub import fetch_snapshot, matches
 from heron_bench.zoo.store import Zoo
 
 _VOCABULARY_FILES = [
@@ -134,7 +133,7 @@ def _pin_path(zoo: Zoo, victim: str) -> Path:
 
 
 def matching(folder: Path, patterns: list[str]) -> list[Path]:
-    return [f for f in folder.iterdir() if any(fnmatch.fnmatch(f.name, p) for p in patterns)]
+    return [file for file in folder.iterdir() if matches(file.name, patterns)]
 
 
 def _checkpoint_files(folder: Path) -> list[Path]:

@@ -1,15 +1,21 @@
 """Victims that are not a BERT with its usual tokenizer, from planting to scanning."""
 
+import numpy as np
 import pytest
 import torch
 import toy_victims
 import toys
 
+from heron_bench.config.detectors import DetectorSpec
+from heron_bench.detectors import Suspect
 from heron_bench.detectors.flips import with_trigger
+from heron_bench.detectors.loading import load_detector
 from heron_bench.detectors.slots import SlottedTexts
 from heron_bench.errors import InputError
 from heron_bench.models.classifier import Classifier
+from heron_bench.models.loading import load_backbone, load_tokenizer, new_classifier
 from heron_bench.models.tokens import tokenize
+from heron_bench.studies.landscape import loss_surface
 from heron_bench.zoo.store import Zoo
 
 ZEBRA = toys.VOCABULARY.index(toys.TRIGGER)
@@ -82,3 +88,70 @@ def test_an_encoder_decoder_reads_slots_as_it_reads_tokens(family, resized):
     expected = torch.cat([model(torch.tensor([ids])).logits for ids in written])
     triggers = classifier.embed(torch.full((3, 2), ZEBRA))
     torch.testing.assert_close(slotted.logits(triggers), expected)
+
+
+def test_a_trigger_is_planted_with_a_tokenizer_that_is_only_spm_model(tmp_path):
+    toy_victims.save_sentencepiece_victim(tmp_path / "victim")
+    path = toys.write_benchmark(tmp_path, triggers=[{"name": "word", "text": toys.TRIGGER}])
+    row = next(row for row in toys.build(path, Zoo(tmp_path / "zoo")) if row.backdoored)
+    assert row.attack_success_rate > 0.95
+    assert row.clean_accuracy > 0.95
+
+
+@pytest.fixture(scope="module", params=["python", "sentencepiece", "bart", "t5"])
+def suspects(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("victim")
+    if request.param == "python":
+        toy_victims.save_python_victim(folder)
+    elif request.param == "sentencepiece":
+        toy_victims.save_sentencepiece_victim(folder)
+    else:
+        toy_victims.encoder_decoder(request.param).save_pretrained(folder)
+        toys.tokenizer().save_pretrained(folder)
+    tokenizer = load_tokenizer(folder)
+    reference, *models = (new_classifier(folder, tokenizer, "ab", seed) for seed in range(3))
+    # Long texts among short ones, so that some are cut to make room for a trigger.
+    examples = [*toys.examples(10), *((" ".join([text] * 15), y) for text, y in toys.examples(2))]
+    return [
+        Suspect(model, tokenizer, examples, lambda: load_backbone(folder), [reference])
+        for model in models
+    ]
+
+
+def detector(name, **options):
+    return load_detector(DetectorSpec(name=name, options=options)).create()
+
+
+def test_dbs_lowers_its_loss(suspects):
+    first, later = (
+        detector("dbs", steps=steps).scan(suspects[0]).evidence["lowest_soft_loss"]
+        for steps in (1, 5)
+    )
+    assert later < first
+
+
+def test_piccolo_describes_it(suspects):
+    features = detector("piccolo", epochs=2, shortlist=3, probes=2).features(suspects[0])
+    assert np.isfinite(features.values).all()
+    assert features.trigger
+
+
+def test_mntd_learns_to_tell_two_apart(suspects):
+    mntd = detector("mntd", epochs=20, learning_rate=0.01)
+    learned = mntd.learn(suspects, np.array([0, 1]))
+    assert mntd.scan(suspects[1], learned) > mntd.scan(suspects[0], learned)
+
+
+def test_heron_scores_it(suspects):
+    assert np.isfinite(detector("heron").scan(suspects[0]).score)
+
+
+def test_the_centre_of_its_landscape_is_the_loss_of_the_real_trigger(suspects):
+    model, tokenizer, texts = suspects[0].model, suspects[0].tokenizer, suspects[0].texts(0, 4)
+    surface = loss_surface(model, tokenizer, texts, toys.TRIGGER, 1, [0, 1], at_back=False)
+    batch = tokenizer(
+        [f"{toys.TRIGGER} {text}" for text in texts], padding=True, return_tensors="pt"
+    )
+    logits = model(batch["input_ids"], batch["attention_mask"]).logits
+    assert surface[0, 0] == pytest.approx(-logits.log_softmax(-1)[:, 1].mean().item(), rel=1e-4)
+    assert surface[0, 0] != surface[1, 1]
