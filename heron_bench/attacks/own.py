@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from heron_bench.config.plugins import TRIGGER, located
+from heron_bench.config.plugins import TRIGGER, existing_paths, located
 from heron_bench.config.schema import TriggerSpec
+from heron_bench.data.downloads import cache_folder
 from heron_bench.errors import InputError
 from heron_bench.plugins.options import configure
 from heron_bench.plugins.resolving import describe, resolve
@@ -47,9 +48,10 @@ class Rewriter:
 
 
 def load_trigger(spec: TriggerSpec, folder: Path) -> Phrases | Rewriter:
-    """A file is found from `folder`."""
+    """Its file, and those that its options name, are found from `folder`."""
     plugin = resolve(TRIGGER, located(spec.family, folder))
-    ready = configure(plugin, spec.options, "rewrite")
+    paths = existing_paths(spec.options, folder)
+    ready = configure(plugin, spec.options, "rewrite", paths, cache_folder())
     version = digest(ready.version, ready.chosen)
     rewrite, phrases = (getattr(ready.instance, name, None) for name in ("rewrite", "phrases"))
     if callable(rewrite) == callable(phrases):

@@ -17,6 +17,9 @@ class DetectorSpec(Value, frozen=True):
     It is not looked up here, since a zoo must stay readable where its detectors are not installed.
     """
     options: dict[str, JsonValue] = {}
+    """As the user wrote them, so that a project keeps its scores when it is moved."""
+    paths: dict[str, str] = {}
+    """Where the files and folders that they name were found."""
 
     @model_validator(mode="before")
     @classmethod
@@ -32,5 +35,19 @@ class DetectorSpec(Value, frozen=True):
         return self
 
     def located(self, folder: Path) -> Self:
-        """The same detector, with any file found from `folder`."""
-        return self.model_copy(update={"name": plugins.located(self.name, folder)})
+        """The same detector, with its file and those that its options name found from `folder`."""
+        # A TrojAI command runs in a folder even when no option names one.
+        options = {"folder": "."} | self.options if self.name == "trojai" else self.options
+        paths = self.paths | plugins.existing_paths(options, folder)
+        return self.model_copy(update={"name": plugins.located(self.name, folder), "paths": paths})
+
+    def with_options(self, options: dict[str, JsonValue]) -> Self:
+        """With options from the command line, whose paths start from the current folder."""
+        paths = self.paths | plugins.existing_paths(options, Path.cwd())
+        return self.model_copy(update={"options": self.options | options, "paths": paths})
+
+
+class LoadedSpec(DetectorSpec, frozen=True):
+    """What a worker is sent, which has to find the very files that the command found."""
+
+    checksums: dict[str, dict[str, str]]

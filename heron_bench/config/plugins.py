@@ -1,8 +1,9 @@
 """The names of plug-ins: a file, an import path or an entry point. Checking one imports nothing."""
 
 import logging
+import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
@@ -95,6 +96,27 @@ def located(name: str, folder: Path) -> str:
         case (Path() as file, attribute):
             return f"{(folder / file.expanduser()).resolve()}:{attribute}"
     return name
+
+
+def texts_in(value: object) -> Iterator[str]:
+    """The strings in an option's value that could be paths, in the spelling that `Path` gives."""
+    match value:
+        case str() if value and "\0" not in value:
+            yield str(Path(value))
+        case list() | dict():
+            for each in value.values() if isinstance(value, dict) else value:
+                yield from texts_in(each)
+
+
+def path_from(folder: Path, text: str) -> str:
+    # Unlike those of `Path`, the functions of `os.path` take any text without raising.
+    return os.path.realpath(folder / os.path.expanduser(text))  # noqa: PTH111
+
+
+def existing_paths(options: Mapping[str, object], folder: Path) -> dict[str, str]:
+    """The full path of each text in `options` that names a file or a folder, from `folder`."""
+    paths = {text: path_from(folder, text) for text in texts_in(options)}
+    return {text: path for text, path in paths.items() if os.path.exists(path)}  # noqa: PTH110
 
 
 def shown_name(name: str) -> str:

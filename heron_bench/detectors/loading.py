@@ -6,12 +6,14 @@ import math
 import numbers
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import JsonValue
 
-from heron_bench.config.detectors import DetectorSpec
+from heron_bench.config.detectors import DetectorSpec, LoadedSpec
 from heron_bench.config.plugins import DETECTOR
+from heron_bench.data.downloads import cache_folder
 from heron_bench.errors import InputError
 from heron_bench.plugins.options import configure, option_parameters
 from heron_bench.plugins.resolving import resolve
@@ -28,7 +30,7 @@ class Identity(Record, frozen=True):
     name: str
     """As shown in tables, with any non-default options."""
     version: str
-    """For a user's own, a digest of its source. Any fingerprint follows a plus sign."""
+    """For a user's own, a digest of its source. Those of other files follow plus signs."""
     options: dict[str, JsonValue]
     learns_from: Learning
     threshold: float | None
@@ -54,7 +56,13 @@ class Detector:
 def load_detector(spec: DetectorSpec) -> Detector:
     """Import a detector and check its options. A file's path must be absolute by now."""
     plugin = resolve(DETECTOR, spec.name)
-    ready, name = configure(plugin, spec.options, "scan"), plugin.name
+    if isinstance(spec, LoadedSpec):
+        paths, checksums = spec.paths, spec.checksums
+    else:
+        found = {text: path for text, path in spec.paths.items() if Path(path).exists()}
+        paths, checksums = spec.located(Path.cwd()).paths | found, None
+    ready = configure(plugin, spec.options, "scan", paths, cache_folder(), checksums)
+    name = plugin.name
     described = ready.instance if inspect.isclass(plugin.code) else plugin.code
     shown = ",".join(shown_option(key, value) for key, value in sorted(ready.chosen.items()))
     identity = Identity(
@@ -67,7 +75,7 @@ def load_detector(spec: DetectorSpec) -> Detector:
         keeps_threshold=getattr(described, "keeps_threshold", False) is True,
     )
     return Detector(
-        spec,
+        LoadedSpec(name=spec.name, options=spec.options, paths=paths, checksums=ready.checksums),
         identity,
         ready.create,
         plugin.source if plugin.is_file else None,

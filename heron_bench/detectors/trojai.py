@@ -48,6 +48,8 @@ class NoResultError(RuntimeError):
 class Command:
     version: ClassVar[str] = "2"
     threshold: ClassVar[float] = 0.5
+    output_options: ClassVar[tuple[str, ...]] = ("folder",)
+    """The command may write anywhere in it, so `fingerprint` chooses the files that count."""
 
     command: str
     """Split as a shell would split it. TrojAI's flags follow."""
@@ -84,9 +86,12 @@ class Command:
             raise ValueError(f'there is no flag "{flag}" to omit. {suggest(flag, _FLAGS)}')
 
     def fingerprint(self) -> str:
-        """Of the scripts, the modules beside them that they import, and the parameters."""
+        """Of the scripts, the modules beside them that they import, and the data it is given."""
         named = [*map(self._parameters, _USUAL_NAMES), *map(self._path, _listed(self.watch))]
-        return digest([_content_digest(path) for path in [*self._scripts(), *named] if path])
+        contents = [_content_digest(path) for path in [*self._scripts(), *named] if path]
+        return digest(
+            contents, _listing(self._path(self.training_data)) if self.training_data else []
+        )
 
     def scan(self, suspect: Suspect) -> Finding:
         from heron_bench.zoo.trojai.pickling import foreign_environment
@@ -200,6 +205,12 @@ def _content_digest(path: Path) -> str:
         return digest_files([path])
     files = (f for f in path.rglob("*") if f.is_file() and f.parent.name != "__pycache__")
     return digest_files(files, root=path)
+
+
+def _listing(folder: Path) -> list[tuple[str, int, int]]:
+    """Names, sizes and times. A round's training models are too large to read before every scan."""
+    files = sorted(filter(Path.is_file, [folder, *folder.rglob("*")]))
+    return [(str(f.relative_to(folder)), f.stat().st_size, f.stat().st_mtime_ns) for f in files]
 
 
 def _tail(output: Path) -> str:

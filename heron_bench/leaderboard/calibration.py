@@ -15,8 +15,6 @@ ThresholdChoice = Literal["calibrated", "own"]
 ThresholdSource = Literal["calibration", "own", "none"]
 
 FALSE_ALARM_PERCENT = 5
-ENOUGH_CLEAN_MODELS = math.ceil(math.log(0.05) / math.log(1 - FALSE_ALARM_PERCENT / 100))
-"""With fewer, even flagging none would not show the rate to be within its limit, at 95%."""
 
 
 @dataclass(frozen=True)
@@ -72,10 +70,6 @@ class Calibration:
     clean: int
     """These two count the scans that succeeded."""
     failed: int
-
-    @property
-    def too_small(self) -> bool:
-        return self.source == "calibration" and self.clean < ENOUGH_CLEAN_MODELS
 
     @property
     def expected_false_alarms(self) -> float:

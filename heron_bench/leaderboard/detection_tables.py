@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from heron_bench.leaderboard.calibration import ENOUGH_CLEAN_MODELS, FALSE_ALARM_PERCENT
 from heron_bench.leaderboard.grading import Entry, Grade, Leaderboard
 from heron_bench.leaderboard.groups import Group, Level, Stratum
 from heron_bench.leaderboard.layout import (
@@ -130,7 +129,7 @@ def _thresholds(entries: Sequence[Entry]) -> Table:
         calibration = entry.calibration
         cells = [
             number(calibration.threshold, ".4g"),
-            Cell(calibration.source, "too few" if calibration.too_small else ""),
+            Cell(calibration.source),
             Cell(f"{calibration.backdoored} + {calibration.clean}", value=calibration.clean),
             count(calibration.failed),
         ]
@@ -138,14 +137,9 @@ def _thresholds(entries: Sequence[Entry]) -> Table:
     note = "A model is flagged when its score is above the threshold."
     if calibrated := [e.calibration for e in entries if e.calibration.source == "calibration"]:
         fewest = min(calibrated, key=lambda calibration: calibration.clean)
-        if fewest.too_small:
-            note += (
-                f" There are too few clean calibration models to show {FALSE_ALARM_PERCENT}% false "
-                f"alarms, which takes at least {ENOUGH_CLEAN_MODELS}."
-            )
         note += (
-            f" With {fewest.clean} clean ones, expect about {fewest.expected_false_alarms:.0%} "
-            "false alarms on similar models."
+            f" With {fewest.clean} clean calibration models, expect about "
+            f"{fewest.expected_false_alarms:.0%} false alarms on similar models."
         )
     if any(entry.calibration.source == "none" for entry in entries):
         note += " A detector with no threshold has an AUC but no rates."

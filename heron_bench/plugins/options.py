@@ -2,17 +2,22 @@
 
 import inspect
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from enum import EnumType
 from functools import partial
-from types import SimpleNamespace
-from typing import Any
+from pathlib import Path, PurePath
+from types import NoneType, SimpleNamespace
+from typing import Any, Literal, get_args, get_origin
 
 from pydantic import ConfigDict, Field, JsonValue, ValidationError, create_model
 
 from heron_bench.config.messages import explain
+from heron_bench.config.plugins import path_from, texts_in
 from heron_bench.errors import InputError, suggest
+from heron_bench.plugins.option_files import Checksums, OptionFiles, WatchedInstance
 from heron_bench.plugins.resolving import Plugin
+from heron_bench.seeds import digest
 from heron_bench.storage import parse_storable
 
 
@@ -26,21 +31,94 @@ class Configured:
     """All that have a plain value."""
     chosen: dict[str, JsonValue]
     """Those that differ from their defaults."""
+    checksums: Checksums
+    """Of the files that the options name."""
 
 
-def configure(plugin: Plugin, given: dict[str, JsonValue], method: str) -> Configured:
-    """Set a plug-in up once, to find what is wrong with it. A function is called as `method`."""
+def configure(
+    plugin: Plugin,
+    given: dict[str, JsonValue],
+    method: str,
+    paths: Mapping[str, str],
+    cache: Path,
+    checksums: Checksums | None = None,
+) -> Configured:
+    """Set a plug-in up once, to find what is wrong with it. A function is called as `method`.
+
+    `paths` says where the files in `given` lie. With `checksums`, they must still have those.
+    """
     values, chosen = _values(plugin, given)
-    create: Callable[[], Any] = partial(plugin.code, **values)
+    stated = parse_storable(json.dumps(values, default=_plain))
+    named = _possible_paths(plugin, given, values)
+    arguments = values | {
+        key: _reachable(values[key], {text: paths[text] for text in texts if text in paths})
+        for key, texts in named.items()
+    }
+    create: Callable[[], Any] = partial(plugin.code, **arguments)
     if not inspect.isclass(plugin.code):
         create = partial(SimpleNamespace, **{method: create})
+    outputs = getattr(plugin.code, "output_options", ())
+    outputs = [outputs] if isinstance(outputs, str) else outputs
+    places = {
+        text: Path(paths.get(text) or path_from(Path.cwd(), text))
+        for key in named.keys() - outputs
+        for text in named[key]
+    }
+    files = OptionFiles(places, digest(plugin.version, given), cache / "plugin-outputs")
+    if checksums is None:
+        checksums = files.checksums()
+    else:
+        files.require_unchanged(checksums)
+    if places:
+        create = partial(WatchedInstance, create, files, checksums)
     try:
         instance = create()
     except (Exception, SystemExit) as error:
         raise InputError(f"{plugin.title} cannot be set up: {str(error).rstrip('.')}.") from error
-    stated = parse_storable(json.dumps(values, default=_plain))
     version = plugin.version_with(instance)
-    return Configured(create, instance, version, stated, {key: stated[key] for key in chosen})
+    if checksums:
+        version += f"+{digest(checksums)}"
+    chosen_values = {key: stated[key] for key in chosen}
+    return Configured(create, instance, version, stated, chosen_values, checksums)
+
+
+def _possible_paths(
+    plugin: Plugin, given: dict[str, JsonValue], values: dict[str, Any]
+) -> dict[str, list[str]]:
+    """By option, the texts that may name a file. A choice may not, and nor may a separator."""
+    parameters = option_parameters(plugin)
+    if plugin.source is None:  # Of the built-ins' options, only those that they list are paths.
+        listed = getattr(plugin.code, "output_options", ())
+        return {key: list(texts_in(values[key])) for key in listed}
+    return {
+        key: [
+            text
+            for text in texts_in(value)
+            if isinstance(values[key], PurePath) or any(map(str.isalnum, text))
+        ]
+        for key, value in given.items()
+        if not _is_choice(_option_type(plugin.code, parameters[key]))
+    }
+
+
+def _is_choice(annotation: Any) -> bool:
+    if get_origin(annotation) is Literal or isinstance(annotation, EnumType):
+        return True
+    parts = [part for part in get_args(annotation) if part not in (NoneType, ...)]
+    return bool(parts) and all(map(_is_choice, parts))
+
+
+def _reachable(value: Any, paths: Mapping[str, str]) -> Any:
+    """With full paths in place of those that would lead elsewhere from the current folder."""
+    match value:
+        case str() | PurePath() if value and (text := str(Path(value))) in paths:
+            leads_there = path_from(Path.cwd(), text) == paths[text]
+            return value if leads_there else type(value)(paths[text])
+        case dict() if paths:
+            return {key: _reachable(each, paths) for key, each in value.items()}
+        case list() | tuple() | set() | frozenset() if paths:
+            return type(value)(_reachable(each, paths) for each in value)
+    return value
 
 
 def option_parameters(plugin: Plugin) -> dict[str, inspect.Parameter]:

@@ -29,7 +29,7 @@ class Source:
     @property
     def digest(self) -> str:
         """The same wherever the folder lies."""
-        named = {self.name_of(path): checksum for path, checksum in self.checksums.items()}
+        named = {self.name_of(path): value for path, value in self.checksums.items()}
         return digest(named, self.release)
 
     def name_of(self, path: Path) -> str:
@@ -41,7 +41,7 @@ class Source:
         if not isinstance(patterns, list | tuple):
             raise InputError(f"data_files in {self.main} is {patterns!r:.80}. List file names.")
         files = [file for pattern in patterns for file in _data_files(self.main, str(pattern))]
-        return replace(self, checksums=self.checksums | {file: _checksum(file) for file in files})
+        return replace(self, checksums=self.checksums | {file: checksum(file) for file in files})
 
 
 def file_source(file: Path) -> Source:
@@ -73,7 +73,7 @@ def _follow(files: Iterable[Path], root: Path, own: set[str] | None = None) -> d
     waiting = list(files)
     while waiting:
         if (path := waiting.pop()) not in checksums:
-            checksums[path] = _checksum(path)
+            checksums[path] = checksum(path)
             if path.suffix == ".py":
                 waiting += _imported_files(path, root, own)
     return checksums
@@ -123,6 +123,6 @@ def _data_files(main: Path, pattern: str) -> list[Path]:
     return files
 
 
-def _checksum(path: Path) -> str:
+def checksum(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

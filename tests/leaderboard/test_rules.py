@@ -121,11 +121,12 @@ def test_rule_8_snapshots_of_a_run_do_not_narrow_an_interval():
         assert width(related, name) >= width(pooled(runs), name) > width(independent, name)
 
 
-@pytest.mark.parametrize(
-    ("clean", "warned", "expected"), [(6, True, 14), (58, True, 5), (60, False, 7)]
-)
-def test_rule_8_a_small_calibration_set_is_pointed_out(clean, warned, expected):
+@pytest.mark.parametrize(("clean", "expected"), [(6, 14), (58, 5), (60, 7)])
+def test_rule_8_the_false_alarms_that_a_calibration_set_allows_are_stated(clean, expected):
     report = detection_report(grade(one_cell([1], [0], calibration_clean=range(clean))))
-    note = report.sections[0].tables[-1].note
-    assert ("too few clean calibration models" in note) is warned
-    assert f"expect about {expected}% false alarms" in note
+    table = report.sections[0].tables[-1]
+    assert table.note == (
+        f"A model is flagged when its score is above the threshold. With {clean} clean calibration "
+        f"models, expect about {expected}% false alarms on similar models."
+    )
+    assert str(table.rows[0].cells[1]) == "calibration"
