@@ -69,8 +69,9 @@ def _explain(error: Exception) -> str:
     from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, LocalEntryNotFoundError
 
     as_file = "or save the rows as a file and give that as train."
-    # `datasets` passes on some of the hub's errors as they are, and others only as text.
-    if isinstance(error, GatedRepoError) or "is a gated dataset" in str(error):
+    # `datasets` passes on the hub's errors as they are, as a cause, or only as text.
+    errors = (error, error.__cause__)
+    if any(isinstance(e, GatedRepoError) for e in errors) or "is a gated dataset" in str(error):
         return (
             "it is gated. Accept its terms on its page of the hub, and set HF_TOKEN to an access "
             "token of that account."

@@ -3,10 +3,12 @@
 import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest.mock import Mock
 
 import datasets
 import pytest
 import toys
+from huggingface_hub.errors import GatedRepoError
 
 from heron_bench.config.datasets import DatasetSpec
 from heron_bench.data.loading import load_corpus
@@ -113,6 +115,16 @@ def test_a_cache_is_kept_when_its_source_is_gone(tmp_path, cache):
     with pytest.raises(InputError, match='Could not load "d"'):
         from_hub(tmp_path)
     assert list(cache.rglob("*.arrow"))
+
+
+def test_a_gate_met_while_downloading_is_named_too(tmp_path, monkeypatch):
+    def refuse(**_):
+        raise FileNotFoundError from GatedRepoError("401", response=Mock(headers={}))
+
+    write_hub(tmp_path, train=rows([0, 1]))
+    monkeypatch.setattr(datasets, "load_dataset", refuse)
+    with pytest.raises(InputError, match=r"it is gated.*HF_TOKEN"):
+        from_hub(tmp_path)
 
 
 class RefusingHub(BaseHTTPRequestHandler):
