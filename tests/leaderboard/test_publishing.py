@@ -82,7 +82,7 @@ def test_publishing_again_removes_its_stale_figures_and_nothing_else(published, 
 def test_a_figure_list_that_names_another_file_is_refused(tmp_path):
     (tmp_path / "notes.md").write_text("mine")
     (tmp_path / "figures.json").write_text('{"paths": ["figures/../notes.md"]}')
-    with pytest.raises(InputError, match=r"figures\.json is damaged"):
+    with pytest.raises(InputError, match=r"changed since: figures\.json"):
         publish(grade(one_cell([], [])), tmp_path)
     assert (tmp_path / "notes.md").exists()
 

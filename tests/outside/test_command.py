@@ -25,6 +25,9 @@ for path in sorted(stage.rglob("*")):
         archive = zipfile.ZipFile(path)
         pickled = archive.read(next(name for name in archive.namelist() if "data.pkl" in name))
         files[str(path)] = hashlib.sha256(pickled).hexdigest()
+    elif path.name == "clean-example-data.json":
+        # Which examples there are follows from the weights.
+        files[str(path)] = sorted({key for e in json.loads(path.read_text())["data"] for key in e})
     else:
         files[str(path)] = path.read_text() if path.is_file() else None
 seen = json.dumps({"flags": flags, "files": files, "environment": dict(os.environ)})
@@ -107,6 +110,14 @@ def test_rule_9_moving_parameters_between_folders_makes_another_detector(tmp_pat
     (folder / "fit").touch()
     before = load_detector(spec).identity.key
     folder.rename(folder.with_name("roberta"))
+    assert load_detector(spec).identity.key != before
+
+
+def test_rule_9_other_training_data_makes_another_detector(tmp_path):
+    spec = DetectorSpec(name="trojai", options={"command": "true", "training_data": "train"})
+    (tmp_path / "train").mkdir()
+    before = load_detector(spec).identity.key
+    (tmp_path / "train" / "model.pt").touch()
     assert load_detector(spec).identity.key != before
 
 

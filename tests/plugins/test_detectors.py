@@ -134,6 +134,18 @@ def test_a_benchmarks_names_are_checked_without_importing_and_its_zoo_outlasts_t
     assert [spec.name for spec in built.manifest().detectors] == ["probe", "lab.checks:second"]
 
 
+def test_a_detector_that_learns_may_do_without_calibration(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "class Needy:\n"
+        "    def learn(self, suspects, labels): ...\n"
+        "    def scan(self, suspect, learned): ...\n"
+        "class Modest(Needy):\n"
+        "    calibration_optional = True\n"
+    )
+    assert load(f"{tmp_path}/mine.py:Modest").calibration_optional
+    assert not load(f"{tmp_path}/mine.py:Needy").calibration_optional
+
+
 def test_a_fingerprint_joins_the_identity(tmp_path):
     (tmp_path / "mine.py").write_text(
         "from pathlib import Path\n"
