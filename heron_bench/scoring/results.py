@@ -1,6 +1,7 @@
 """All that a leaderboard is drawn from. It holds no weights and no dataset text."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from pydantic import JsonValue
 
@@ -46,6 +47,8 @@ class Study(Record, frozen=True):
     detectors: list[DetectorNote]
     versions: dict[str, str] = {}
     """The packages that built the zoo."""
+    defender_data: Literal["separate", "shared"] = "shared"
+    """Whether references and calibration models trained on the test models' own rows."""
 
 
 class ScanRow(Value, frozen=True):
