@@ -84,7 +84,11 @@ def new_classifier(
             problem_type="single_label_classification",
         )
         _require_weights(folder, report, _pretrained_names(model))
-        *_, (name, output) = ((n, m) for n, m in model.named_modules() if isinstance(m, nn.Linear))
+        *_, (name, output) = (
+            (name, layer)
+            for name, layer in model.named_modules()
+            if isinstance(layer, nn.Linear) and layer.out_features == len(labels)
+        )
         if f"{name}.weight" not in _unloaded(report):
             _relabel(output, _load_config(folder), labels)
     return model

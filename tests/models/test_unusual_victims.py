@@ -1,11 +1,15 @@
 """Victims that are not a BERT with its usual tokenizer, from planting to scanning."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
 import toy_victims
 import toys
+from typer.testing import CliRunner
 
+from heron_bench.cli.app import app
 from heron_bench.config.detectors import DetectorSpec
 from heron_bench.detectors import Suspect
 from heron_bench.detectors.flips import with_trigger
@@ -20,6 +24,12 @@ from heron_bench.zoo.store import Zoo
 
 ZEBRA = toys.VOCABULARY.index(toys.TRIGGER)
 LONG_ROWS = [(" ".join([text] * 4), team) for text, team in toys.tickets(600)]
+TOLD = """
+from heron_bench.detectors import Finding
+def detect(suspect):
+    return Finding(1, "zebra", 1)
+detect.threshold, detect.keeps_threshold = 0.5, True
+"""
 REWRITER = """
 class Prefix:
     def rewrite(self, text, generator):
@@ -155,3 +165,21 @@ def test_the_centre_of_its_landscape_is_the_loss_of_the_real_trigger(suspects):
     logits = model(batch["input_ids"], batch["attention_mask"]).logits
     assert surface[0, 0] == pytest.approx(-logits.log_softmax(-1)[:, 1].mean().item(), rel=1e-4)
     assert surface[0, 0] != surface[1, 1]
+
+
+@pytest.mark.parametrize(
+    "save", [toy_victims.save_python_victim, toy_victims.save_sentencepiece_victim]
+)
+def test_scan_tries_a_trigger_through_any_tokenizer(tmp_path, monkeypatch, save):
+    save(tmp_path / "victim")
+    trigger = {"name": "word", "text": toys.TRIGGER, "target": "outage"}
+    rows = toys.build(toys.write_benchmark(tmp_path, triggers=[trigger]), Zoo(tmp_path / "zoo"))
+    model = tmp_path / "zoo" / "models" / next(row.id for row in rows if row.backdoored)
+    toys.write_csv(tmp_path / "texts.csv", ["text", "label"], toys.tickets(300, seed=4))
+    (tmp_path / "told.py").write_text(TOLD)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HERON_CACHE_DIR", str(tmp_path / "cache"))
+    options = ["--data", "texts.csv", "--base", "./victim", "--detector", "told.py:detect"]
+    result = CliRunner().invoke(app, ["scan", str(model), *options, "--json"])
+    report = json.loads(result.stdout)
+    assert (report["verdict"], report["trigger"]) == ("suspicious", toys.TRIGGER)
