@@ -1,6 +1,7 @@
 """From the bytes of a text file to its characters."""
 
 import logging
+import re
 from pathlib import Path
 
 import charset_normalizer
@@ -9,6 +10,8 @@ from heron_bench.errors import InputError
 
 _OPTION = "--encoding (`encoding:` in a benchmark)"
 _EXAMPLES = "such as cp1252, cp1251, gbk or shift_jis"
+# In Windows-1252 their UTF-8 bytes read as "Ã©" or "â€™", which nobody writes.
+_SURELY_UTF_8 = re.compile("[\xa0-\xff\u2000-\u20ff\ufeff\U0001f000-\U0001faff]")
 
 log = logging.getLogger(__name__)
 
@@ -43,11 +46,19 @@ def _decode_other(path: Path, error: UnicodeDecodeError, encoding: str | None) -
     if encoding:
         raise InputError(f"{fault}. Either {remedy}")
     match = charset_normalizer.from_bytes(raw, cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
-    if match is None:
+    if match is None or (match.encoding == "cp1252" and _is_partly_utf_8(raw)):
         raise _not_text(raw) if b"\0" in raw else InputError(f"{fault}. Either {remedy}")
     if match.encoding == "cp1252":
         log.warning("%s was read as Windows-1252, since %s. If it is not, %s", path, fault, remedy)
     return str(match)
+
+
+def _is_partly_utf_8(raw: bytes) -> bool:
+    """A few bytes of Windows-1252 can be valid UTF-8 by chance, as those of "É”" are."""
+    valid = raw.decode(errors="ignore")
+    stray_bytes = len(raw) - len(valid.encode())
+    multi_byte = len(valid) - len(valid.encode("ascii", "ignore"))
+    return multi_byte >= stray_bytes or bool(_SURELY_UTF_8.search(valid))
 
 
 def _line_after(start: bytes) -> int:

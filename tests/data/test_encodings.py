@@ -11,6 +11,7 @@ from heron_bench.errors import InputError
 RUSSIAN = ["Отличный фильм", "Скучный сюжет"]
 CHINESE = ["这部电影很好", "很无聊"]
 FRENCH = ["Très bien un café génial", "“mauvais”"]
+ENGLISH = [text for text, _ in toys.tickets(3000)]
 
 
 def content(texts):
@@ -29,6 +30,13 @@ UNREADABLE = {
     "stray byte": (content(FRENCH[:1] * 3).encode() + b"caf\xe9,1\n", 5),
     "stray byte after a mark": (content(FRENCH[:1] * 3).encode("utf-8-sig") + b"\xe9,1\n", 5),
     "stray byte after Chinese": (content(CHINESE).encode() + b"caf\xe9,1\n", 4),
+    **{
+        f"{strays} stray in much ASCII with {word}": (
+            content([*ENGLISH[:70], word, *ENGLISH[70:]]).encode() + b"caf\xe9,1\n" * strays,
+            3003,
+        )
+        for word, strays in [("café", 1), ("Łukasz", 1), ("好", 1), ("café", 9), ("“so”", 9)]
+    },
 }
 
 
@@ -76,6 +84,11 @@ def test_the_command_says_that_it_took_a_file_for_windows_1252(heron, tmp_path):
     result = heron("data", "check", "data.csv", "--json")
     assert json.loads(result.stdout)["digest"] == Table(FRENCH, ["0", "1"], {}).digest
     assert "data.csv was read as Windows-1252, since line 2" in result.stderr
+
+
+def test_windows_1252_is_read_though_a_few_of_its_bytes_are_valid_utf_8(tmp_path):
+    texts = [*ENGLISH, *FRENCH, "“CAFÉ”", "ein „Spaß“"]
+    assert read(tmp_path, content(texts).encode("cp1252")).texts == texts
 
 
 def test_the_command_takes_an_encoding(heron, tmp_path):
