@@ -16,6 +16,7 @@ from heron_bench.leaderboard.layout import (
     number,
     percent,
 )
+from heron_bench.scoring.results import Study
 
 GRADE_HEADINGS = ["Models", "Failed", "Detected", "False alarms", "Balanced accuracy", "AUC"]
 LEVEL_HEADINGS: dict[Level, list[str]] = {
@@ -29,6 +30,11 @@ READING_NOTES = [
     "Ranges are 95% intervals over training runs. Detectors are listed in the benchmark's order, "
     "not ranked: overlapping intervals show no clear order.",
 ]
+SHARED_DATA_NOTE = (
+    "The defender's data is shared: references and calibration models trained on the test models' "
+    "own rows, as in TrojAI and the paper, which favours detectors that compare weights with "
+    "references."
+)
 
 
 def detection_report(board: Leaderboard) -> Report:
@@ -36,8 +42,14 @@ def detection_report(board: Leaderboard) -> Report:
         Section(stratum.title, _notes(board, stratum), _tables(board.entries_on(stratum)))
         for stratum in board.strata
     ]
-    notes = READING_NOTES if sections else ["The zoo has no backdoored test models to grade."]
-    return Report(f"Leaderboard: {board.results.study.benchmark}", sections, notes)
+    study, notes = board.results.study, ["The zoo has no backdoored test models to grade."]
+    if sections:
+        notes = [*filter(None, [defender_data_note(study)]), *READING_NOTES]
+    return Report(f"Leaderboard: {study.benchmark}", sections, notes)
+
+
+def defender_data_note(study: Study) -> str | None:
+    return SHARED_DATA_NOTE if study.defender_data == "shared" else None
 
 
 def models_cell(group: Group) -> Cell:

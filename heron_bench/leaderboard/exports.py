@@ -4,6 +4,7 @@ import json
 
 import pandas as pd
 
+from heron_bench.leaderboard.detection_tables import defender_data_note
 from heron_bench.leaderboard.grading import Leaderboard
 from heron_bench.leaderboard.groups import SETTINGS
 from heron_bench.scoring.results import Results
@@ -48,6 +49,8 @@ def _header(board: Leaderboard) -> dict[str, object]:
         "benchmark": study.benchmark,
         "zoo_digest": study.zoo_digest,
         "threshold": board.threshold,
+        "defender_data": study.defender_data,
+        "defender_data_note": defender_data_note(study),
         "datasets": [dataset.model_dump() for dataset in study.datasets],
         "triggers": [trigger.model_dump() for trigger in study.triggers],
     }

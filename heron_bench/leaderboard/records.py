@@ -51,8 +51,10 @@ def render_records(results: Results) -> dict[str, str]:
         for scan in sorted(results.scans, key=lambda scan: (scan.detector, scan.model))
     ]
     header = StudyFile(model_count=len(models), scan_count=len(scans), **dict(study))
+    # Records from before this key was added are redrawn byte for byte.
+    absent = {"defender_data"} - study.model_fields_set
     return {
-        STUDY: header.model_dump_json(indent=2) + "\n",
+        STUDY: header.model_dump_json(indent=2, exclude=absent) + "\n",
         MODELS: "".join(line.model_dump_json() + "\n" for line in models),
         SCANS: "".join(line.model_dump_json() + "\n" for line in scans),
     }
@@ -123,4 +125,5 @@ def _check_complete(path: Path, names: Iterable[str], expected: int) -> None:
 
 
 def _narrow(value: Value, kind: type[ValueT]) -> ValueT:
-    return kind(**{name: getattr(value, name) for name in kind.model_fields})
+    stated = value.model_fields_set & kind.model_fields.keys()
+    return kind(**{name: getattr(value, name) for name in stated})

@@ -12,13 +12,14 @@ from heron_bench.leaderboard.records import read_records
 ROOT = Path(__file__).parents[2] / "leaderboards"
 FOLDERS = sorted(path.parent for path in ROOT.glob("*/study.json") if path.parent.name != "demo")
 TABLES = ["leaderboard.csv", "leaderboard.json", "leaderboard.md", "leaderboard.tex", "models.csv"]
+RECORDS = ["study.json", "models.jsonl", "scans.jsonl"]
 
 
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
-def test_redrawing_changes_no_table(folder, tmp_path):
+def test_redrawing_changes_no_table_and_no_record(folder, tmp_path):
     board = grade(read_records(folder))
     publish(board, tmp_path)
-    for name in TABLES:
+    for name in TABLES + RECORDS:
         assert (tmp_path / name).read_bytes() == (folder / name).read_bytes(), name
     assert is_published(board, folder)
 

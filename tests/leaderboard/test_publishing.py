@@ -68,6 +68,27 @@ def test_synthetic_data_is_labelled_in_every_format(published):
         assert set(zip(table.dataset, table.synthetic, strict=True)) == {("reviews", True)}
 
 
+@pytest.mark.parametrize("data", ["shared", "separate"])
+def test_rule_10_every_format_says_when_the_defenders_data_was_shared(data, tmp_path):
+    results = one_cell([5], [0])
+    study = results.study.model_copy(update={"defender_data": data})
+    publish(grade(replace(results, study=study)), tmp_path)
+    assert json.loads((tmp_path / "study.json").read_text())["defender_data"] == data
+    headers = [
+        json.loads((tmp_path / "leaderboard.json").read_text()),
+        pd.read_parquet(tmp_path / "leaderboard.parquet").attrs,
+    ]
+    assert [header["defender_data"] for header in headers] == [data, data]
+    names = ["leaderboard.md", "leaderboard.tex", "index.html"]
+    for text in [
+        made_up.shown(read_records(tmp_path)),
+        *((tmp_path / name).read_text(encoding="utf-8") for name in names),
+        *(header["defender_data_note"] or "" for header in headers),
+    ]:
+        said = " ".join(text.split()).count("own rows, as in TrojAI and the paper, which favours")
+        assert said == (data == "shared")
+
+
 def test_publishing_again_removes_its_stale_figures_and_nothing_else(published, tmp_path):
     (tmp_path / "figures").mkdir()
     theirs = {"notes.md": b"mine", "figures/grid-mine-01234567.png": b"mine"}
