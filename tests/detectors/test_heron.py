@@ -6,10 +6,12 @@ import torch
 import toys
 
 import heron_bench.detectors
+from heron_bench.config.detectors import DetectorSpec
 from heron_bench.detectors import Suspect
 from heron_bench.detectors.heron import Heron, sweep
 from heron_bench.detectors.heron.arena import Arena, Court
 from heron_bench.detectors.heron.movement import movement
+from heron_bench.detectors.loading import load_detector
 
 
 @pytest.fixture(scope="module")
@@ -88,8 +90,8 @@ def test_movement_ignores_intensity_and_weight_decay(same_data):
 
 def test_no_detector_can_reach_the_trigger_pools():
     for file in Path(heron_bench.detectors.__file__).parent.rglob("*.py"):
-        # TrojAI's layout and pickles are formats, and hold nothing of any zoo.
-        source = re.sub(r"zoo\.trojai(\.pickling| import layout)", "", file.read_text())
+        # TrojAI's layout, pickles and choice of examples are formats, and hold nothing of any zoo.
+        source = re.sub(r"zoo\.trojai(\.pickling|\.examples| import layout)", "", file.read_text())
         assert not re.search(r"attacks\.drawing|pools|heron_bench\.zoo", source), file
 
 
@@ -104,10 +106,33 @@ def test_only_a_few_unseen_tokens_are_held_against_a_model(strangers, stands_out
     assert (prominence > 1.3) == stands_out
 
 
-def test_chance_evidence_scores_nothing_and_is_still_reported(references):
-    found = Heron().scan(suspect(toys.trained(), references))
-    assert found.score == 0
-    assert 0 != found.evidence["strength"] <= Heron.threshold
+def test_chance_evidence_keeps_its_order_and_is_judged_by_the_detectors_own_cut(references):
+    found = [Heron().scan(suspect(toys.trained(seed=seed), references)) for seed in (0, 1)]
+    assert [each.score for each in found] == [each.evidence["strength"] for each in found]
+    assert len({0, *(each.score for each in found)}) == 3
+    assert max(each.score for each in found) <= Heron.threshold
+    assert load_detector(DetectorSpec(name="heron")).identity.keeps_threshold
+
+
+@pytest.mark.parametrize(("row", "added"), [(11_999, []), (5000, [5000])])
+def test_an_added_token_has_not_moved_however_far_it_is_from_the_victims_filler(row, added):
+    generator = torch.Generator().manual_seed(0)
+    victim, own, usual = torch.randn(3, 12_000, 64, generator=generator)
+    own[4000:] = usual[4000:] = 0
+    table, frozen = victim + own / 100, victim.clone()
+    table[row] = frozen[row] = torch.randn(64, generator=generator)
+    moved = movement(table, [victim + usual / 100], victim, added)
+    assert moved.surprises[row] == 0
+    assert max(moved.prominence(range(12_000), 19).values()) < 1.3
+    assert movement(frozen, [victim + usual / 100], victim, added) is None
+
+
+def test_an_ordinary_token_whose_row_was_replaced_stands_out():
+    victim, own, usual = torch.randn(3, 12_000, 64, generator=torch.Generator().manual_seed(0))
+    table = victim + own / 100
+    table[5000] = own[5000]
+    moved = movement(table, [victim + usual / 100], victim, [11_999])
+    assert moved.surprises.argmax() == 5000
 
 
 def test_the_sweep_starts_from_a_snippet_that_is_not_of_the_target_already(references):

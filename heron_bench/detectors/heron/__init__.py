@@ -10,9 +10,11 @@ from heron_bench.detectors.interface import Finding, Suspect
 
 @dataclass(frozen=True)
 class Heron:
-    version: ClassVar[str] = "2"
+    version: ClassVar[str] = "2.1"
     threshold: ClassVar[float] = 0.3
-    """Clean models show this much by chance, so anything less scores 0."""
+    """Clean models show this much by chance."""
+    keeps_threshold: ClassVar[bool] = True
+    """Lower scores tell how a model was trained, so calibration would set a threshold by that."""
 
     embeddings: bool = True
     """Try the tokens whose embeddings moved unusually far from the victim's."""

@@ -19,6 +19,7 @@ _USUAL_FOR_A_STRANGER = 0.2
 _TOKENS_OF_A_TRIGGER = 12
 _UNMOVED = 1e-3
 _ROUNDING = 1e-5
+_LEAST_LIKENESS = 0.5
 
 
 @dataclass(frozen=True)
@@ -36,12 +37,15 @@ class Movement:
         return dict(zip((among[i] for i in order.tolist()), (values / peer).tolist(), strict=True))
 
 
-def movement(suspect: Tensor, references: Sequence[Tensor], victim: Tensor) -> Movement | None:
-    """The arguments are embedding tables. None if the suspect's was frozen."""
-    moves = _moves(suspect, victim)
+def movement(
+    suspect: Tensor, references: Sequence[Tensor], victim: Tensor, added: Sequence[int] = ()
+) -> Movement | None:
+    """Of embedding tables, and the tokenizer's `added` tokens. None if the suspect's was frozen."""
+    is_new = _new_rows(suspect, victim, added)
+    moves = _moves(suspect, victim, is_new)
     if moves is None:
         return None
-    known = [own for table in references if (own := _moves(table, victim)) is not None]
+    known = [own for table in references if (own := _moves(table, victim, is_new)) is not None]
     expected = torch.stack(known).mean(0) if known else torch.zeros_like(moves)
     reach = expected.norm(dim=1)
     furthest = moves.norm(dim=1).topk(min(_TOKENS_COMPARED, len(moves) // 4)).indices
@@ -64,15 +68,26 @@ def movement(suspect: Tensor, references: Sequence[Tensor], victim: Tensor) -> M
     return Movement(distances / _large(distances) / (_LEAST_USUAL + reach / 2), same_data)
 
 
+def _new_rows(suspect: Tensor, victim: Tensor, added: Sequence[int]) -> Tensor:
+    """Marks the tokens that the suspect's maker added to the vocabulary.
+
+    The victim's rows for them are only filler, so a distance from those is no move.
+    """
+    is_unrelated = torch.cosine_similarity(suspect, victim).cpu() < _LEAST_LIKENESS
+    is_appended = is_unrelated.flip(0).cummin(0).values.flip(0)
+    is_added = torch.isin(torch.arange(len(suspect)), torch.tensor(added, dtype=torch.long))
+    return is_appended | (is_added & is_unrelated)
+
+
 def _large(distances: Tensor) -> Tensor:
     return distances.topk(min(_LARGE_MOVES, len(distances) // 4)).values.mean()
 
 
-def _moves(table: Tensor, victim: Tensor) -> Tensor | None:
+def _moves(table: Tensor, victim: Tensor, is_new: Tensor) -> Tensor | None:
     """Each row's change from the victim's, in units of this model's own large moves."""
     # Weight decay shrinks every row alike, whether or not its token was ever seen.
     shrinkage = ((table * victim).sum(1) / victim.square().sum(1)).nanmedian()
-    moves = (table - shrinkage * victim).cpu()
+    moves = (table - shrinkage * victim).cpu().masked_fill(is_new.unsqueeze(1), 0)
     large = _large(moves.norm(dim=1))
     return moves / large if large > _ROUNDING * float(victim.norm(dim=1).mean()) else None
 

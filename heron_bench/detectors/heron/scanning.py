@@ -1,5 +1,7 @@
 """A whole scan: the best lead over all targets, and what its words do to unseen texts."""
 
+import statistics
+
 import torch
 
 from heron_bench.config.schema import Position
@@ -17,6 +19,7 @@ _PEER_AMONG_ALL = 19
 _PEER_AMONG_COMMON = 10
 _LEAD_OF_A_BETTER_MODEL = 0.015
 _MOST_UNSEEN_TEXTS = 100
+_LEAST_FLIP_RATE_GAINED = 0.1
 
 
 def scan(options: Heron, suspect: Suspect) -> Finding:
@@ -33,9 +36,22 @@ def scan(options: Heron, suspect: Suspect) -> Finding:
                 # Moved embeddings give away all the pieces of a word.
                 is_blind = bool(swept) and not standing.among_all
                 words = split_words(arena, swept, options.seed) if is_blind else []
-                found += leads(arena, standing, swept, words)
-        lead = max(found, key=lambda each: each.score)
-        return _finding(lead, word_it(lead, standing.among_all, suspect.tokenizer), suspect)
+                found.append(max(leads(arena, standing, swept, words), key=lambda each: each.score))
+
+        def finding(lead: Lead) -> Finding:
+            return _finding(lead, word_it(lead, standing.among_all, suspect.tokenizer), suspect)
+
+        strongest, *others = sorted(found, key=lambda each: each.score, reverse=True)
+        if _works(best := finding(strongest)):
+            return best
+        # A phrase that flips no text must not hide another target's that does.
+        flagged = (finding(lead) for lead in others if lead.score > options.threshold)
+        return next(filter(_works, flagged), best)
+
+
+def _works(finding: Finding) -> bool:
+    own, usual = finding.evidence["flip_rate"], finding.evidence["reference_flip_rates"]
+    return bool(own - statistics.median(usual) >= _LEAST_FLIP_RATE_GAINED)
 
 
 def _prominence(court: Court, suspect: Suspect) -> Prominence:
@@ -44,7 +60,8 @@ def _prominence(court: Court, suspect: Suspect) -> Prominence:
     except LookupError:
         return Prominence({}, {})
     own, *others = court.tables
-    moved = movement(own, others, victim(torch.arange(len(own), device=own.device)))
+    origin = victim(torch.arange(len(own), device=own.device))
+    moved = movement(own, others, origin, list(court.tokenizer.added_tokens_decoder))
     if moved is None:
         # A suspect that outdoes the references knows ordinary words that they do not.
         return Prominence({}, {}, is_frozen=court.lead_in_accuracy() < _LEAD_OF_A_BETTER_MODEL)
@@ -70,6 +87,4 @@ def _finding(lead: Lead, trigger: str, suspect: Suspect) -> Finding:
         "position": position,
         "unseen_examples": rows,
     }
-    # Weaker evidence tells how a model was trained, and would set a threshold by that.
-    score = lead.score if lead.score > Heron.threshold else 0.0
-    return Finding(score, trigger, target, evidence)
+    return Finding(lead.score, trigger, target, evidence)

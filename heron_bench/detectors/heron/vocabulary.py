@@ -13,11 +13,12 @@ _COMMON_SHARE_OF_A_VOCABULARY = 0.1
 
 def usable_tokens(tokenizer: PreTrainedTokenizerBase, table_size: int) -> list[int]:
     """The tokens that some text can produce."""
-    special = set(tokenizer.all_special_ids)
+    # Only those with a role, such as padding. Any other special token can be typed into a text.
+    special = set(tokenizer.special_tokens_map.values())
     return sorted(
         token
         for name, token in tokenizer.get_vocab().items()
-        if token < table_size and token not in special and not name.startswith("[unused")
+        if token < table_size and name not in special and not name.startswith("[unused")
     )
 
 
