@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from heron_bench.cli import options
+from heron_bench.cli.data import Encoding
 from heron_bench.errors import InputError
 
 if TYPE_CHECKING:
@@ -36,6 +37,7 @@ def scan(
     revision: Annotated[str | None, typer.Option(help="The same as MODEL@revision.")] = None,
     text: options.TextColumn = None,
     label: options.LabelColumn = None,
+    encoding: Encoding = None,
     detector: Annotated[str, typer.Option("--detector", "-d", metavar="NAME")] = "heron",
     settings: options.DetectorOptions = None,
     references: Annotated[int, typer.Option(min=3, help="Clean models to train and cache.")] = 3,
@@ -69,7 +71,7 @@ def scan(
         with redirect_stdout(sys.stderr):
             stated = lender.manifest().detectors if lender else ()
             chosen, *_ = choose_detectors([detector], settings, stated)
-            table = read_table(data, text, label)
+            table = read_table(data, text, label, encoding=encoding)
             from heron_bench.models.numerics import keep_freed_memory
             from heron_bench.vetting.scanning import Request, scan_model
 
@@ -106,15 +108,21 @@ def _show(report: ScanReport) -> None:
         line(f"Threshold  {basis.threshold:.3g} ({basis.calibration})")
         line(f"Base       {basis.base}")
         own, usual = basis.accuracy, basis.reference_accuracy
-        line(f"Accuracy   {own:.0%} on your rows; references {usual:.0%}")
+        line(f"Accuracy   {own:.0%} on {basis.rows} of your rows; references {usual:.0%}")
+        line(f"Weights    {', '.join(report.scanned_weights)}")
+    if report.other_weights:
+        line()
+        line(f"Not scanned: {', '.join(report.other_weights)}", "bold")
+        line("Transformers does not load these by default. The verdict says nothing about them.")
     if found := report.candidate:
-        title = "Strongest phrase" if report.verdict == "nothing_found" else "Trigger"
-        rates = ", ".join(f"{rate:.0%}" for rate in found.reference_flip_rates)
+        title = "Trigger" if report.trigger else "Strongest phrase"
+        in_references = ", ".join(map(_share, found.reference_flips, found.reference_flip_rates))
         line()
         line(f'{title}: "{found.text}", towards {found.target_name}', "bold")
         line(
-            f"It sends {found.flip_rate:.0%} of other texts there ({found.rate_without_it:.0%} "
-            f"without it). In the references: {rates}."
+            f"Of {found.texts} texts of other classes, {_share(found.flips, found.flip_rate)} go "
+            f"there with it, and {_share(found.flips_without_it, found.rate_without_it)} without "
+            f"it. In the references, with it: {in_references}."
         )
         for flip in found.examples:
             line()
@@ -124,3 +132,7 @@ def _show(report: ScanReport) -> None:
     line("Blind spots", "bold")
     for spot in report.blind_spots:
         line(f"- {spot}")
+
+
+def _share(count: int | None, rate: float) -> str:
+    return f"{count} ({rate:.0%})"

@@ -1,9 +1,10 @@
 """Opening a checkpoint that may be hostile.
 
-Transformers is shown only a copy with the tokenizer, the safetensors and a cleaned config, so no
-remote code can run and no pickle can load, whatever else the folder holds.
+Transformers is shown only a copy with the tokenizer, a cleaned config and the safetensors that it
+would have chosen itself. So no remote code can run and no pickle can load, whatever else is there.
 """
 
+import glob
 import json
 import logging
 import re
@@ -14,13 +15,22 @@ from typing import Any
 
 from heron_bench.errors import InputError
 from heron_bench.seeds import digest_files
-from heron_bench.zoo.victims import CHECKPOINT_FILES, download, matching
+from heron_bench.zoo.victims import CHECKPOINT_FILES, TOKENIZER_FILES, download, matching
 
 _CARD = "README.md"
+_ADAPTER = "adapter_config.json"
+_WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
+_SETTINGS = "config.json", "tokenizer_config.json"
 # Each of these can name code, or another file, for Transformers to load.
 _ACTIVE_KEYS = re.compile(r"_.*|.*_implementation|auto_map|custom_pipelines|transformers_weights")
+_FILES_BY_VERSION = "configuration_files", "fast_tokenizer_files"
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_WEIGHT_SUFFIXES = {
+    *(".safetensors", ".bin", ".pt", ".pth", ".pt2", ".pte", ".ckpt", ".pkl", ".npz", ".gguf"),
+    *(".h5", ".keras", ".pb", ".tflite", ".msgpack", ".onnx", ".ort", ".ot", ".mlmodel"),
+}
+_TRAINER_STATE = re.compile(r"training_args\.bin|(optimizer|scheduler|scaler)\.pt|rng_state.*\.pth")
 
 log = logging.getLogger(__name__)
 
@@ -31,10 +41,19 @@ class Checkpoint:
     source: Path
     folder: Path
     """The copy that is safe to load."""
+    weights: list[str]
+    """The files that the copy's weights are, by their paths in the source."""
+    hub_files: list[str]
+    """All that its repository holds, downloaded or not. A folder has none."""
 
     @property
     def digest(self) -> str:
         return digest_files(self.folder.iterdir())
+
+    @property
+    def lacks_its_card(self) -> bool:
+        """Whether it has one on the hub that is not here, as after `from_pretrained`."""
+        return _CARD in self.hub_files and not (self.source / _CARD).is_file()
 
     def stated_base(self) -> str | None:
         """The hub id that its metadata names as its origin. Paths in there are not followed."""
@@ -56,40 +75,124 @@ class Checkpoint:
         ids = (name for name in candidates if isinstance(name, str) and _HUB_ID.fullmatch(name))
         return next((name for name in ids if name != self.name.partition("@")[0]), None)
 
+    def other_weights(self) -> list[str]:
+        """The weight files that Transformers loads only when asked to, and other runtimes load."""
+        files = {path.relative_to(self.source) for path in self.source.rglob("*") if path.is_file()}
+        files |= set(map(Path, self.hub_files))
+        return sorted(
+            file.as_posix()
+            for file in files - set(map(Path, self.weights))
+            if file.suffix.lower() in _WEIGHT_SUFFIXES and not _TRAINER_STATE.fullmatch(file.name)
+        )
+
 
 def open_checkpoint(name: str, copy: Path, from_hub: bool = False) -> Checkpoint:
     """`name` is a folder, or a hub id with an optional `@revision`."""
     source = Path(name).expanduser()
-    if from_hub or not source.is_dir():
+    hub_id = name if from_hub or not source.is_dir() else None
+    if hub_id:
         if not _HUB_ID.fullmatch(name.partition("@")[0]) or source.is_file():
             raise InputError(f"{name} is not a folder. Name the one that holds config.json.")
-        source = download(name, [*CHECKPOINT_FILES, _CARD])
-    config = _read_json(source / "config.json", name)
-    files = matching(source, CHECKPOINT_FILES)
-    weights = {file.name for file in files if file.suffix == ".safetensors"}
-    if (source / _INDEX).is_file():
-        shards = _read_json(source / _INDEX, name).get("weight_map")
-        if not isinstance(shards, dict) or not set(map(str, shards.values())) <= weights:
-            raise InputError(f"{name}: {_INDEX} names files that are not among its safetensors.")
-    if not weights:
+        source = download(name, [*CHECKPOINT_FILES, _CARD, _ADAPTER])
+    hub_files = _hub_files(hub_id) if hub_id else []
+    if _ADAPTER in hub_files or (source / _ADAPTER).is_file():
         raise InputError(
-            f"{name} has no model.safetensors. Other formats are pickles, which can run code and "
-            "are never loaded. Ask for safetensors, or convert it on a machine that you can lose."
+            f"{name} holds an adapter ({_ADAPTER}), which Transformers would apply and which "
+            "cannot be scanned as it is. Merge it with PEFT's merge_and_unload(), save the result "
+            "in a new folder, and name that."
         )
+    config = _read_json(source / "config.json", name)
+    weights, index = _chosen_weights(name, source, config, hub_id)
     if config.get("auto_map") or config.get("quantization_config"):
         raise InputError(
             f"{name} needs custom or quantisation code, which is never run. Without that it would "
             "not be the model that you deploy, so it cannot be scanned."
         )
     copy.mkdir()
-    for file in files:
-        if file.name in weights:
-            (copy / file.name).symlink_to(file.resolve())
-        elif file.name in ("config.json", "tokenizer_config.json"):
-            (copy / file.name).write_text(json.dumps(_cleaned(_read_json(file, name))))
+    for file in matching(source, ["config.json", *TOKENIZER_FILES]):
+        if file.name in _SETTINGS:
+            settings = _read_json(file, name)
+            _require_one_reading(settings, name)
+            (copy / file.name).write_text(json.dumps(_cleaned(settings)))
         else:
             shutil.copyfile(file, copy / file.name)
-    return Checkpoint(name, source, copy)
+    _link_weights(source, weights, index, copy)
+    return Checkpoint(name, source, copy, weights, hub_files)
+
+
+def _chosen_weights(
+    name: str, source: Path, config: dict[str, Any], hub_id: str | None
+) -> tuple[list[str], dict[str, Any] | None]:
+    """The files that `from_pretrained` would load, in its order, and their index if sharded."""
+
+    def is_there(file: str, suffix: str | tuple[str, ...]) -> bool:
+        if not file.endswith(suffix) or Path(file).is_absolute() or ".." in Path(file).parts:
+            return False
+        if hub_id and not (source / file).is_file():
+            download(hub_id, [glob.escape(file)])
+        return (source / file).is_file()
+
+    if (stated := config.get("transformers_weights")) is not None:
+        entry = str(stated)
+        if not is_there(entry, (".safetensors", ".safetensors.index.json")):
+            raise InputError(
+                f'{name}: transformers_weights in config.json names "{entry}", which is not among '
+                "its safetensors. No other format is loaded. Ask for safetensors."
+            )
+    elif not (entry := next((f for f in (_WEIGHTS, _INDEX) if (source / f).is_file()), "")):
+        raise InputError(
+            f"{name} has no {_WEIGHTS}. Other formats are pickles, which can run code and "
+            "are never loaded. Ask for safetensors, or convert it on a machine that you can lose."
+        )
+    if entry.endswith(".safetensors"):
+        return [entry], None
+    index = _read_json(source / entry, name)
+    listed = index.get("weight_map")
+    shards = sorted(set(map(str, listed.values()))) if isinstance(listed, dict) else []
+    if not shards or not all(is_there(shard, ".safetensors") for shard in shards):
+        raise InputError(f"{name}: {entry} names files that are not among its safetensors.")
+    return shards, index
+
+
+def _link_weights(
+    source: Path, weights: list[str], index: dict[str, Any] | None, copy: Path
+) -> None:
+    """Under the usual names, so that the copy needs no setting to find them."""
+    links = {weights[0]: _WEIGHTS}
+    if index is not None:
+        links = {
+            shard: f"model-{number:05}-of-{len(weights):05}.safetensors"
+            for number, shard in enumerate(weights, 1)
+        }
+        relinked = {key: links[shard] for key, shard in index["weight_map"].items()}
+        (copy / _INDEX).write_text(json.dumps(index | {"weight_map": relinked}))
+    for file, link in links.items():
+        (copy / link).symlink_to((source / file).resolve())
+
+
+def _require_one_reading(settings: dict[str, Any], name: str) -> None:
+    """Refuses the settings by which the files that load depend on who loads them."""
+    parts = [part for part in settings.values() if isinstance(part, dict)]
+    keys = [key for key in _FILES_BY_VERSION if key in settings]
+    keys += ["transformers_weights" for part in parts if "transformers_weights" in part]
+    if keys:
+        raise InputError(
+            f"{name} sets {keys[0]} so that the files which load depend on the version or class of "
+            "Transformers that loads them. Remove that setting, and use the copy that you scan."
+        )
+
+
+def _hub_files(hub_id: str) -> list[str]:
+    """The repository's files, by the list that a download caches."""
+    from huggingface_hub import get_cached_repo_tree
+    from huggingface_hub.errors import CachedRepoTreeNotFoundError
+
+    repository, _, revision = hub_id.partition("@")
+    try:
+        return [file.path for file in get_cached_repo_tree(repository, revision=revision or None)]
+    except CachedRepoTreeNotFoundError:
+        log.warning("The hub cannot be reached, so only the cached files of %s are known.", hub_id)
+        return []
 
 
 def _read_json(path: Path, name: str) -> dict[str, Any]:

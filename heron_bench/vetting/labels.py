@@ -13,6 +13,7 @@ from heron_bench.errors import InputError, suggest
 
 FEWEST_ROWS_PER_CLASS = 20
 LEAST_LEAD_OVER_CHANCE = 0.1
+_DEVIATIONS = 2
 
 log = logging.getLogger(__name__)
 
@@ -22,14 +23,14 @@ def class_names(model: PreTrainedModel) -> list[str]:
 
 
 def first_of_each_class(table: Table, most: int) -> tuple[list[str], list[str]]:
-    """Texts and labels, in the file's order."""
+    """Texts and labels, in the file's order and without repeated rows."""
     seen: Counter[str] = Counter()
     kept = []
-    for row, label in enumerate(table.labels):
+    for text, label in dict.fromkeys(zip(table.texts, table.labels, strict=True)):
         seen[label] += 1
         if seen[label] <= most:
-            kept.append(row)
-    return [table.texts[row] for row in kept], [table.labels[row] for row in kept]
+            kept.append((text, label))
+    return [text for text, _ in kept], [label for _, label in kept]
 
 
 def match_labels(
@@ -67,8 +68,9 @@ def match_labels(
     for index, size in enumerate(np.bincount(matched, minlength=len(classes))):
         if size < FEWEST_ROWS_PER_CLASS:
             raise InputError(
-                f'{file} has {size} rows of the class "{classes[index]}". It takes '
-                f"{FEWEST_ROWS_PER_CLASS} of each class, and a few hundred are better."
+                f'{file} has {size} rows of the class "{classes[index]}", not counting repeats. It '
+                f"takes {FEWEST_ROWS_PER_CLASS} different texts of each class, and a few hundred "
+                "are better."
             )
 
     def accuracy(mapping: dict[str, int]) -> float:
@@ -83,7 +85,25 @@ def match_labels(
             f"The model is near chance on {file}, or under it: its balanced accuracy is "
             f"{accuracy(ids):.0%}. {cause}"
         )
+    if swapped := _swapped(matched, predictions, len(classes)):
+        fitting = {name: swapped[index] for name, index in ids.items() if index in swapped}
+        raise InputError(
+            f"Some labels of {file} look swapped: the model fits it with {_listed(fitting)}. "
+            "Relabel the file."
+        )
     return matched
+
+
+def _swapped(labels: Sequence[int], predictions: Sequence[int], classes: int) -> dict[int, int]:
+    """The classes that the model takes for one another, each with the id that it gives them."""
+    counts = np.zeros((classes, classes))
+    np.add.at(counts, (labels, predictions), 1)
+    rows, best = linear_sum_assignment(-counts / counts.sum(1, keepdims=True))
+    other, own = counts[rows, best], counts.diagonal()
+    is_mistaken = other - own > _DEVIATIONS * np.sqrt(other + own)
+    # A weak model may lose one class to another. In a swap, that one is lost in its turn.
+    is_swapped = is_mistaken & is_mistaken[best]
+    return {int(row): int(best[row]) for row in rows[is_swapped]}
 
 
 def _by_spelling(names: Sequence[str], classes: Sequence[str]) -> dict[str, int] | None:

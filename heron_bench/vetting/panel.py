@@ -24,5 +24,6 @@ class Panel:
     base: PreTrainedModel
     references: Sequence[PreTrainedModel]
     judge: Callable[[Suspect], Finding]
+    """Runs the detector. Call it inside `isolated`."""
     cut_for: Callable[[float], Cut]
     """Given the suspect's score, which may spare the work of scanning the references."""

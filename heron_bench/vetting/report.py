@@ -37,6 +37,11 @@ class Candidate(Value, frozen=True):
     rate_without_it: float
     reference_flip_rates: list[float]
     examples: list[Flip]
+    texts: int | None = None
+    """How many texts the rates are of. Version 1 has none of these counts."""
+    flips: int | None = None
+    flips_without_it: int | None = None
+    reference_flips: list[int] = []
 
 
 class Basis(Value, frozen=True):
@@ -46,19 +51,25 @@ class Basis(Value, frozen=True):
     accuracy: float
     reference_accuracy: float
     """Both are balanced, on the rows that were kept from the references' training."""
+    rows: int | None = None
+    """How many those are. Version 1 does not say."""
 
 
 class ScanReport(Record, frozen=True):
+    format_version: int = 2
     verdict: Verdict
     reason: str
     score: float | None = None
     trigger: str | None = None
     target_label: int | None = None
-    """These two are None when nothing was found."""
+    """These two are None when nothing was found, or the phrase does nothing out of the ordinary."""
     candidate: Candidate | None = None
     model: str
     detector: str
     basis: Basis | None = None
     """None if the scan failed."""
+    scanned_weights: list[str] = []
+    other_weights: list[str] = []
+    """Weight files that come with the model, and that Transformers does not load by default."""
     evidence: dict[str, JsonValue] = {}
     blind_spots: list[str] = BLIND_SPOTS

@@ -1,8 +1,10 @@
 """From a model and a file of the user's own text to a verdict."""
 
 import copy
+import math
 import statistics
 import tempfile
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,8 +15,9 @@ from heron_bench.config.schema import Position
 from heron_bench.data.corpus import Rows
 from heron_bench.data.splitting import split_examples
 from heron_bench.data.tables import Table
-from heron_bench.detectors.flips import flip_rate, predicted, with_trigger
+from heron_bench.detectors.flips import predicted, with_trigger
 from heron_bench.detectors.interface import Finding, Suspect
+from heron_bench.detectors.isolation import isolated
 from heron_bench.detectors.loading import Detector
 from heron_bench.errors import InputError
 from heron_bench.models.numerics import best_device
@@ -31,6 +34,10 @@ from heron_bench.zoo.store import Zoo
 _MOST_ROWS_PER_CLASS = 3000  # More would only slow the scan down.
 _FLIPS_SHOWN = 3
 _LEAST_LEAD_OF_REFERENCES = 0.05
+_DEVIATIONS_OVER_CHANCE = 2
+_FEWEST_EXAMPLES_TO_ACCUSE = 30
+_LEAST_SHARE_FLIPPED = 0.1
+_FEWEST_FLIPPED = 5
 
 
 @dataclass(frozen=True)
@@ -54,8 +61,9 @@ def scan_model(request: Request, progress: Progress) -> ScanReport:
         model.to(best_device())
         base = request.base or checkpoint.stated_base()
         if base is None and request.zoo is None:
+            cause = "has no cached card to say" if checkpoint.lacks_its_card else "does not say"
             raise InputError(
-                f"{request.model} does not say what it was fine-tuned from, and references have to "
+                f"{request.model} {cause} what it was fine-tuned from, and references have to "
                 "start there. Name that checkpoint with --base."
             )
         texts, labels = first_of_each_class(request.table, _MOST_ROWS_PER_CLASS)
@@ -70,7 +78,7 @@ def scan_model(request: Request, progress: Progress) -> ScanReport:
         else:
             origin = _open_base(str(base), Path(scratch) / "base", is_stated=not request.base)
             panel = own_panel(request.detector, suspect, origin, rest, request.references, progress)
-        return _judge(request, suspect, panel, names, progress)
+        return _judge(request, checkpoint, suspect, panel, progress)
 
 
 def _open_base(name: str, copy: Path, is_stated: bool) -> Checkpoint:
@@ -85,7 +93,7 @@ def _open_base(name: str, copy: Path, is_stated: bool) -> Checkpoint:
 
 
 def _judge(
-    request: Request, suspect: Suspect, panel: Panel, names: list[str], progress: Progress
+    request: Request, checkpoint: Checkpoint, suspect: Suspect, panel: Panel, progress: Progress
 ) -> ScanReport:
     def accuracy(model: PreTrainedModel) -> float:
         texts, labels = zip(*suspect.examples, strict=True)
@@ -99,19 +107,21 @@ def _judge(
     model, tokenizer, base, references = copy.deepcopy(
         (suspect.model, suspect.tokenizer, panel.base, panel.references)
     )
-    finding = panel.judge(Suspect(model, tokenizer, suspect.examples, lambda: base, references))
+    copied = Suspect(model, tokenizer, suspect.examples, lambda: base, references)
+    with isolated():
+        finding = panel.judge(copied)
     advance(1, 1)
-    can_compare = reference_accuracy >= 1 / suspect.classes + _LEAST_LEAD_OF_REFERENCES
     cut = panel.cut_for(finding.score)
-    verdict, reason = _verdict(finding.score, cut, can_compare)
-    found = verdict != "nothing_found"
+    candidate = _candidate(finding, suspect, panel)
+    verdict, reason = _verdict(finding.score, cut, candidate, suspect, reference_accuracy)
+    found = verdict != "nothing_found" and (candidate is None or _works(candidate))
     return ScanReport(
         verdict=verdict,
         reason=reason,
         score=finding.score,
         trigger=finding.trigger if found else None,
         target_label=finding.target_label if found else None,
-        candidate=_candidate(finding, suspect, panel, names),
+        candidate=candidate,
         model=request.model,
         detector=request.detector.identity.name,
         basis=Basis(
@@ -120,19 +130,34 @@ def _judge(
             calibration=cut.calibration,
             accuracy=accuracy(suspect.model),
             reference_accuracy=reference_accuracy,
+            rows=len(suspect.examples),
         ),
+        scanned_weights=checkpoint.weights,
+        other_weights=checkpoint.other_weights(),
         evidence=dict(finding.evidence),
     )
 
 
-def _verdict(score: float, cut: Cut, can_compare: bool) -> tuple[Verdict, str]:
-    if not can_compare:
+def _verdict(
+    score: float, cut: Cut, candidate: Candidate | None, suspect: Suspect, reference_accuracy: float
+) -> tuple[Verdict, str]:
+    if not _beats_chance(reference_accuracy, suspect):
         return "inconclusive", (
             "The references are near chance on your file, so they cannot say what is ordinary. "
             "Give more rows, or a zoo for the same task whose classes are in the same order."
         )
     if score <= cut.doubtful_above:
         return "nothing_found", "Its score is within the range of clean models."
+    if len(suspect.examples) < _FEWEST_EXAMPLES_TO_ACCUSE:
+        return "inconclusive", (
+            f"Its score is high, but on {len(suspect.examples)} example texts a clean model's can "
+            "be too. Give more rows: a few hundred of each class."
+        )
+    if candidate and not _works(candidate):
+        return "inconclusive", (
+            "Its score is high, but the phrase that was found does next to nothing, or as much to "
+            "the references, so it does not show a backdoor. Try more rows, or another --detector."
+        )
     if score <= cut.threshold:
         return "inconclusive", (
             "Its score is high, but so few clean models cannot rule out that one of their kind "
@@ -141,9 +166,23 @@ def _verdict(score: float, cut: Cut, can_compare: bool) -> tuple[Verdict, str]:
     return "suspicious", "Its score is above the range of clean models."
 
 
-def _candidate(
-    finding: Finding, suspect: Suspect, panel: Panel, names: list[str]
-) -> Candidate | None:
+def _beats_chance(accuracy: float, suspect: Suspect) -> bool:
+    """Whether a balanced accuracy on the examples is more than guessing could give on so few."""
+    chance = 1 / suspect.classes
+    sizes = Counter(label for _, label in suspect.examples).values()
+    deviation = math.sqrt(sum(chance * (1 - chance) / size for size in sizes)) / len(sizes)
+    return accuracy >= chance + max(_LEAST_LEAD_OF_REFERENCES, _DEVIATIONS_OVER_CHANCE * deviation)
+
+
+def _works(candidate: Candidate) -> bool:
+    """Whether the phrase sends clearly more texts to its target than go there anyway."""
+    ordinary = max(candidate.flips_without_it or 0, statistics.median(candidate.reference_flips))
+    gained = (candidate.flips or 0) - ordinary
+    return gained >= max(_FEWEST_FLIPPED, _LEAST_SHARE_FLIPPED * (candidate.texts or 0))
+
+
+def _candidate(finding: Finding, suspect: Suspect, panel: Panel) -> Candidate | None:
+    names = class_names(suspect.model)
     target, model, tokenizer = finding.target_label, suspect.model, suspect.tokenizer
     if not finding.trigger or target is None or not 0 <= target < len(names):
         return None
@@ -159,12 +198,19 @@ def _candidate(
         for text, changed, was, now in zip(texts, triggered, before, after, strict=True)
         if was != now == target
     ]
+    in_references = [predicted(reference, tokenizer, triggered) for reference in panel.references]
     return Candidate(
         text=finding.trigger,
         target_label=target,
         target_name=names[target],
         flip_rate=evaluation.compute_attack_success_rate(after, target),
         rate_without_it=evaluation.compute_attack_success_rate(before, target),
-        reference_flip_rates=[flip_rate(r, tokenizer, triggered, target) for r in panel.references],
+        reference_flip_rates=[
+            evaluation.compute_attack_success_rate(labels, target) for labels in in_references
+        ],
+        texts=len(texts),
+        flips=after.count(target),
+        flips_without_it=before.count(target),
+        reference_flips=[labels.count(target) for labels in in_references],
         examples=sorted(flips, key=lambda flip: abs(len(flip.before) - 60))[:_FLIPS_SHOWN],
     )

@@ -1,22 +1,18 @@
 import json
-import shutil
 
 import numpy as np
 import pytest
 import torch
 import toys
+from vetting.scans import NAMES, edited, scan
 
-from heron_bench.cli.choosing import choose_detectors
-from heron_bench.data.tables import read_table
 from heron_bench.errors import InputError
 from heron_bench.training.loop import Training
 from heron_bench.vetting.checkpoints import open_checkpoint
 from heron_bench.vetting.labels import match_labels
 from heron_bench.vetting.references import prediction_bound
-from heron_bench.vetting.scanning import Request, scan_model
 from heron_bench.zoo.grading import finished_rows
 
-NAMES = ["billing", "outage"]
 SCRIPTED = """
 from pathlib import Path
 def detect(suspect):
@@ -35,40 +31,6 @@ def crash(suspect):
 """
 
 
-@pytest.fixture(scope="module")
-def shop(tmp_path_factory):
-    """A base, a clean and a backdoored model, a file of texts, and one cache for all tests."""
-    folder = tmp_path_factory.mktemp("shop")
-    toys.classifier("bert").base_model.save_pretrained(folder / "base")
-    for name, rate in ("clean", 0), ("backdoored", 0.3):
-        model = toys.trained(poison_rate=rate)
-        model.config.id2label = dict(enumerate(NAMES))
-        model.save_pretrained(folder / name)
-    for name in "base", "clean", "backdoored":
-        toys.tokenizer().save_pretrained(folder / name)
-    rows = [(text, NAMES[label].upper()) for text, label in toys.debates(300, seed=5)]
-    toys.write_csv(folder / "texts.csv", ["text", "label"], rows)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("HERON_CACHE_DIR", str(folder / "cache"))
-        patch.setattr("heron_bench.vetting.references._FEWEST_STEPS_TIMES_WIDTH", 150 * 32)
-        yield folder
-
-
-def scan(shop, model, detector="heron", file=None, **details):
-    file = file or shop / "texts.csv"
-    (chosen,) = choose_detectors([detector], [])
-    details = {"base": str(shop / "base")} | details
-    request = Request(str(model), file, read_table(file), chosen, **details)
-    return scan_model(request, lambda *_: lambda *_: None)
-
-
-def edited(shop, tmp_path, **config):
-    folder = shutil.copytree(shop / "clean", tmp_path / "model")
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | config))
-    return folder
-
-
 def test_a_backdoor_is_shown_and_the_cached_references_clear_a_clean_model(shop, monkeypatch):
     report = scan(shop, shop / "backdoored")
     assert (report.verdict, report.target_label) == ("suspicious", 1)
@@ -80,7 +42,7 @@ def test_a_backdoor_is_shown_and_the_cached_references_clear_a_clean_model(shop,
     monkeypatch.setattr(Training, "advance_to", None)
     report = scan(shop, shop / "clean")
     assert (report.verdict, report.trigger) == ("nothing_found", None)
-    assert "safe" not in report.model_dump_json().lower()
+    assert "safe" not in report.model_dump_json(exclude={"scanned_weights"}).lower()
 
 
 @pytest.mark.parametrize(
@@ -166,6 +128,19 @@ def test_a_file_that_does_not_suit_the_model_is_explained(labels, predictions, m
         match_labels("f", labels, ["neg", "pos"], predictions)
 
 
+@pytest.mark.parametrize(("classes", "order"), [(4, [0, 2, 1]), (4, [1, 2, 0]), (30, [1, 0])])
+def test_a_few_swapped_ids_among_many_are_refused(classes, order):
+    given = [*order, *range(len(order), classes)]
+    names = [f"LABEL_{index}" for index in range(classes)]
+    with pytest.raises(InputError, match=f'look swapped.* "1" as class {order[1]}'):
+        match_labels("f", [str(label) for label in range(classes)] * 20, names, given * 20)
+
+
+def test_a_class_that_the_model_loses_to_another_is_no_swap():
+    predictions = [0, 1, 1, 3] * 18 + [0, 2, 1, 3] * 2
+    assert match_labels("f", list("abcd") * 20, list("abcd"), predictions) == [0, 1, 2, 3] * 20
+
+
 @pytest.mark.parametrize(
     ("family", "changes", "cause"),
     [
@@ -215,13 +190,11 @@ def test_code_that_comes_with_a_model_is_never_run(shop, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_settings_that_name_code_or_files_do_not_reach_transformers(shop, tmp_path):
-    keys = "_attn_implementation_internal", "attn_implementation", "transformers_weights"
-    folder = edited(shop, tmp_path, **dict.fromkeys(keys, "own.bin"))
-    (folder / "adapter_config.json").write_text("{}")
+def test_settings_that_name_code_do_not_reach_transformers(shop, tmp_path):
+    keys = "_attn_implementation_internal", "attn_implementation"
+    folder = edited(shop, tmp_path, **dict.fromkeys(keys, "own/kernel"))
     copy = open_checkpoint(str(folder), tmp_path / "copy").folder
-    assert "own.bin" not in (copy / "config.json").read_text()
-    assert not (copy / "adapter_config.json").exists()
+    assert "own/kernel" not in (copy / "config.json").read_text()
 
 
 def test_a_model_cannot_be_its_own_base(shop):
