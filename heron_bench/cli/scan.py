@@ -58,10 +58,12 @@ def scan(
     """
     from heron_bench.cli import console
     from heron_bench.cli.choosing import choose_detectors
+    from heron_bench.cli.threads import ThreadBudget
     from heron_bench.data.tables import read_table
     from heron_bench.vetting.report import EXIT_STATUS, ScanReport
     from heron_bench.zoo.store import Zoo
 
+    threads = ThreadBudget()
     if revision and (Path(model).is_dir() or "@" in model):
         raise InputError("--revision goes with a hub id that has none. Remove it.")
     name = f"{model}@{revision}" if revision else model
@@ -76,9 +78,10 @@ def scan(
             from heron_bench.vetting.scanning import Request, scan_model
 
             keep_freed_memory()
+            threads.update()
             request = Request(name, data, table, chosen, base, references, lender, dataset)
             with console.progress_bars() as progress:
-                report = scan_model(request, progress)
+                report = scan_model(request, threads.updated_by(progress))
     except InputError:
         raise
     except (Exception, SystemExit) as error:
