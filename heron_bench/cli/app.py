@@ -2,6 +2,8 @@
 
 import io
 import logging
+import platform
+import signal
 import sys
 from typing import Annotated
 
@@ -25,6 +27,7 @@ from heron_bench.errors import HarnessError, InputError, reporting_a_full_disk
 from heron_bench.logs import quieten_libraries
 
 app = typer.Typer(
+    cls=options.PlainFlags,
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -60,12 +63,28 @@ def describe(
     """
 
 
+def _require_posix() -> None:
+    if platform.system() == "Windows":
+        raise InputError(
+            "heron-bench does not run on Windows itself. Install and run it in WSL, the Windows "
+            "Subsystem for Linux: https://learn.microsoft.com/windows/wsl/install"
+        )
+
+
+def _treat_termination_as_ctrl_c() -> None:
+    for number in signal.SIGTERM, signal.SIGHUP:
+        if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
+            signal.signal(number, signal.default_int_handler)
+
+
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # For terminals that lack a character.
     quieten_libraries()
     logging.getLogger("heron_bench").addHandler(Warnings())
     try:
+        _require_posix()
+        _treat_termination_as_ctrl_c()
         with reporting_a_full_disk("writing a file"):
             app(prog_name="heron-bench")
     except (InputError, HarnessError, OSError) as error:

@@ -5,11 +5,13 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
-from typer.core import TyperCommand
+from typer.core import TyperCommand, TyperGroup
 
 from heron_bench.errors import InputError
 
 DEFAULT_ZOO = Path("zoo")
+# A time-out counts as a wrong answer, and on a CPU, DBS can take days for a model of many classes.
+DEFAULT_TIMEOUT_SECONDS = 7 * 24 * 3600
 _RAY = "Ray"
 _TAKE_SEVERAL = ("--model", "--detector", "-d")
 
@@ -27,6 +29,29 @@ class SeveralValues(TyperCommand):
                 spelt_out.append(flag)
             spelt_out.append(word)
         return super().parse_args(ctx, spelt_out)
+
+
+class PlainFlags(TyperGroup):
+    """Keeps `<bool>` out of the help of every command under it, since a flag takes no value."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        _blank_flag_metavars(self, ctx)
+        return super().parse_args(ctx, args)
+
+
+def _blank_flag_metavars(command: Any, ctx: Any) -> None:
+    for parameter in command.get_params(ctx):
+        if getattr(parameter, "is_flag", False):
+            parameter.metavar = ""
+    for subcommand in getattr(command, "commands", {}).values():
+        _blank_flag_metavars(subcommand, ctx)
+
+
+def _time_limit(seconds: float | None) -> float | None:
+    """The limit on a scan, or None for no limit."""
+    if seconds is None:
+        return DEFAULT_TIMEOUT_SECONDS
+    return seconds or None
 
 
 def not_a_file(folder: Path | None) -> Path | None:
@@ -80,7 +105,14 @@ ThresholdChoice = Annotated[
 ]
 Timeout = Annotated[
     float | None,
-    Option("--timeout", metavar="SECONDS", min=0.001, help="Count a longer scan as failed."),
+    Option(
+        "--timeout",
+        metavar="SECONDS",
+        min=0,
+        callback=_time_limit,
+        help="Count a longer scan as failed. 0 lifts the limit.",
+        show_default="a week",
+    ),
 ]
 RetryFailed = Annotated[bool, Option("--retry-failed", help="Try failed scans again.")]
 Address = Annotated[
@@ -109,7 +141,7 @@ Gpus = Annotated[
         "--gpus-per-task",
         envvar="HERON_GPUS_PER_TASK",
         help="A GPU, a share of one, or 0.",
-        show_default="what fits the model, if there are GPUs",
+        show_default="what fits the model and the GPU, if there is one",
         rich_help_panel=_RAY,
     ),
 ]
