@@ -3,12 +3,12 @@
 import logging
 import math
 import os
+import platform
 import secrets
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
@@ -16,7 +16,9 @@ from typing import Self
 
 from heron_bench import __version__
 from heron_bench.cluster import joining
-from heron_bench.cluster.sharing import WAIT_VARIABLE, Queueing, Share, live_nodes
+from heron_bench.cluster.gpus import default_gpu_share
+from heron_bench.cluster.reaper import TAG_VARIABLE, Reaper
+from heron_bench.cluster.sharing import WAIT_VARIABLE, Queueing, Resources, Share, live_nodes
 from heron_bench.errors import InputError
 from heron_bench.logs import quieten_libraries
 from heron_bench.storage import UNFINISHED_PREFIX, write_text
@@ -30,6 +32,8 @@ _ENVIRONMENT = {
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     # Tune would swallow Ctrl-C, and count unfinished trials as done.
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
+    # Ray would answer SIGTERM with a native stack dump.
+    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",
 }
 # Despite its name, this is what keeps Ray on loopback under Linux too.
 _LOOPBACK_ONLY = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
@@ -37,8 +41,7 @@ _OBJECT_STORE_BYTES = 100 * 2**20
 # Ray's sockets lie deep inside its folder, and their paths may take 107 bytes.
 _LONGEST_TEMPORARY_ROOT = 20
 _LEAST_TEMPORARY_BYTES = 20 * 10**6
-# Small models leave a GPU idle between launches, so several trials on one pay.
-_GPU_SHARES_BY_MODEL_BYTES = {150 * 10**6: 1 / 8, 600 * 10**6: 1 / 4, math.inf: 1}
+_AUTOSCALING_VARIABLE = "HERON_AUTOSCALING"
 # Long enough for a cloud machine to boot and install torch.
 _PATIENCE_SECONDS = 1800
 _PATIENCE_SECONDS_WITH_FIXED_NODES = 180
@@ -64,6 +67,8 @@ class Session:
         self.address = None if address in (None, "", "local") else address
         self._cpus, self._gpus = cpus_per_task, gpus_per_task
         self._stated_patience = _stated_patience()
+        self._stated_autoscaling = _stated_autoscaling()
+        self._nodes_seen: list[Resources] = []
         self._exit_stack = ExitStack()
         self._started = False
 
@@ -80,25 +85,40 @@ class Session:
         if not self._started:
             self._start()
             self._started = True
-        stated = self._stated_patience
-        may_grow = self.address is not None and (stated is not None or joining.is_autoscaled())
+        may_grow = self._may_grow()
         is_fixed = self.address and not may_grow
-        patience = stated or (_PATIENCE_SECONDS_WITH_FIXED_NODES if is_fixed else _PATIENCE_SECONDS)
+        usual = _PATIENCE_SECONDS_WITH_FIXED_NODES if is_fixed else _PATIENCE_SECONDS
+        patience = self._stated_patience or usual
         share = Share(self._cpus, self._gpus or 0, mark, patience, may_grow)
         nodes = list(live_nodes().values())
         if may_grow and not share.slots(nodes):
             _await_a_node(share)
             nodes = list(live_nodes().values())
-        if self._gpus is None and any(node.get("GPU") for node in nodes):
-            share = replace(share, gpus=default_gpu_share(model_bytes))
+        if self._gpus is None:
+            # An autoscaler may have ended an earlier stage's GPU nodes, and can start them again.
+            self._nodes_seen = self._nodes_seen + nodes if may_grow else nodes
+            share = replace(share, gpus=default_gpu_share(model_bytes, self._nodes_seen))
+            # Ray does not tell which kinds of node its autoscaler could start.
+            if may_grow and not share.gpus:
+                raise InputError(
+                    "This cluster autoscales, and none of the nodes that are up has a GPU. Pass "
+                    "--gpus-per-task 1, or a share, to have it start GPU nodes, or "
+                    "--gpus-per-task 0 to work on CPUs."
+                )
         if not (may_grow or share.slots(nodes)):
             offers = {f"{n.get('CPU', 0):g} CPUs and {n.get('GPU', 0):g} GPUs" for n in nodes}
-            later = f" To wait for more nodes, set {WAIT_VARIABLE}." if self.address else ""
+            later = f" To wait for nodes, set {_AUTOSCALING_VARIABLE}=1." if self.address else ""
             raise InputError(
                 f"A task asks for {share}, and the machines have {', or '.join(sorted(offers))}. "
                 f"Lower --cpus-per-task or --gpus-per-task.{later}"
             )
         return share
+
+    def _may_grow(self) -> bool:
+        if self.address is None:
+            return False
+        stated = self._stated_autoscaling
+        return joining.is_autoscaled() if stated is None else stated
 
     def _leave_mark(self, zoo: Zoo) -> Path:
         mark = zoo.root / f"{UNFINISHED_PREFIX}{secrets.token_hex(16)}"
@@ -119,25 +139,37 @@ class Session:
             joining.join(self.address)
 
     def _start_private_ray(self) -> None:
+        import joblib
+
         scratch = self._exit_stack.enter_context(_scratch_folder())
         prepare_loopback()
         # At Ray's own 15, any busy program would starve the workers into a time-out.
         os.environ.setdefault("RAY_worker_niceness", "0")
+        # Or Ray's agents write their titles over their environment, where the reaper's tag is.
+        os.environ["SPT_NOENV"] = "1"
         ray = _quiet_ray()
-        self._exit_stack.enter_context(_ending_all_of(ray))
-        ray.init(
-            # Any other value could join a cluster that somebody else started on this machine.
-            address="local",
-            include_dashboard=False,
-            log_to_driver=False,
-            configure_logging=False,
-            object_store_memory=_OBJECT_STORE_BYTES,
-            _temp_dir=scratch,
-        )
-
-
-def default_gpu_share(model_bytes: int) -> float:
-    return next(share for most, share in _GPU_SHARES_BY_MODEL_BYTES.items() if model_bytes <= most)
+        # Ray's own shutdown misses the processes that are still starting, and if this process is
+        # killed, Ray's workers may never notice.
+        reaper = Reaper(folder=scratch)
+        self._exit_stack.callback(reaper.close)
+        self._exit_stack.callback(ray.shutdown)
+        os.environ.update(reaper.environment)
+        try:
+            ray.init(
+                # Any other value could join a cluster that somebody else started on this machine.
+                address="local",
+                # Ray's own count ignores CPU affinity, and rounds half a CPU down to none.
+                num_cpus=joblib.cpu_count(),
+                # Ray counts Apple's GPU, which has no CUDA.
+                num_gpus=0 if platform.system() == "Darwin" else None,
+                include_dashboard=False,
+                log_to_driver=False,
+                configure_logging=False,
+                object_store_memory=_OBJECT_STORE_BYTES,
+                _temp_dir=scratch,
+            )
+        finally:
+            del os.environ[TAG_VARIABLE]
 
 
 def prepare_loopback() -> None:
@@ -153,30 +185,14 @@ def prepare_loopback() -> None:
 
 
 def _quiet_ray() -> ModuleType:
+    import ray._private.utils
     import ray._private.worker
 
     quieten_libraries()
     ray._private.worker._worker_logs_enabled = False
+    # Ray would put its own handler in place of this program's.
+    ray._private.utils.set_sigterm_handler = lambda sigterm_handler: None
     return ray
-
-
-@contextmanager
-def _ending_all_of(ray: ModuleType) -> Iterator[None]:
-    """Ray's own shutdown misses the processes that are still starting."""
-    import psutil
-
-    driver = psutil.Process()
-    earlier = set(driver.children(recursive=True))
-    try:
-        yield
-    finally:
-        started = set(driver.children(recursive=True)) - earlier
-        try:
-            ray.shutdown()
-        finally:
-            for process in started:
-                with suppress(psutil.NoSuchProcess):
-                    process.kill()
 
 
 def _stated_patience() -> float | None:
@@ -188,6 +204,14 @@ def _stated_patience() -> float | None:
     except ValueError:
         pass
     raise InputError(f'{WAIT_VARIABLE} is "{text}". It must be a number of seconds above 0.')
+
+
+def _stated_autoscaling() -> bool | None:
+    if not (text := os.environ.get(_AUTOSCALING_VARIABLE)):
+        return None
+    if text not in ("0", "1"):
+        raise InputError(f'{_AUTOSCALING_VARIABLE} is "{text}". It must be 1 or 0.')
+    return text == "1"
 
 
 def _scratch_folder() -> tempfile.TemporaryDirectory[str]:

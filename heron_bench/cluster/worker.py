@@ -10,12 +10,16 @@ from functools import cache
 import ray
 
 from heron_bench import __version__
+from heron_bench.cluster import gpus
+from heron_bench.cluster.reaper import Reaper
 from heron_bench.cluster.sharing import Share
 from heron_bench.errors import HarnessError, InputError, require_room
 from heron_bench.logs import log_to, quieten_libraries
 from heron_bench.zoo.store import Zoo
 
 _PACKAGE = __name__.partition(".")[0]
+# A detector's program may have a watcher that deletes its files once the worker is gone.
+_SECONDS_TO_TIDY_UP = 2
 
 
 def require_shared_zoo(zoo: Zoo, share: Share) -> None:
@@ -41,6 +45,12 @@ def require_sound_worker(failure: object, doing: str) -> None:
 
 
 @cache
+def _reaper() -> Reaper:
+    """The cache keeps it open for as long as the process lives."""
+    return Reaper(_SECONDS_TO_TIDY_UP)
+
+
+@cache
 def prepare_worker(zoo: Zoo, cpus: float) -> str:
     """Send all output to the zoo's log, and return the device that Ray allotted."""
     with zoo.log_path.open("ab") as log:
@@ -55,16 +65,18 @@ def prepare_worker(zoo: Zoo, cpus: float) -> str:
         *(context.get_node_id()[:8], socket.gethostname(), context.get_assigned_resources()),
     )
     os.environ.setdefault("TOKENIZERS_PARALLELISM", str(cpus > 1).lower())
+    # Ray misses a detector's processes that have left the worker's process group.
+    os.environ.update(_reaper().environment)
 
     # Collecting garbage would take a quarter of these imports' time, and find none.
     gc.disable()
     import torch
 
     import heron_bench.models.loading  # noqa: F401
-    from heron_bench.models.numerics import best_device, keep_freed_memory
+    from heron_bench.models.numerics import keep_freed_memory
 
     gc.freeze()
     gc.enable()
     torch.set_num_threads(max(int(cpus), 1))
     keep_freed_memory()
-    return best_device() if ray.get_gpu_ids() else "cpu"
+    return gpus.gpu_device() if ray.get_gpu_ids() else "cpu"

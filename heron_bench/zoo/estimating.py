@@ -1,10 +1,10 @@
 """What a build would cost, from a few timed steps on this machine."""
 
-import os
 import time
 from collections import defaultdict
 from dataclasses import dataclass
 
+import joblib
 import torch
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
@@ -38,9 +38,11 @@ class Cost:
     """For one worker."""
 
 
-def estimate(plan: Plan, zoo: Zoo, cpus_per_task: float) -> tuple[list[Cost], int, str]:
+def estimate(
+    plan: Plan, zoo: Zoo, cpus_per_task: float, gpus_per_task: float | None = None
+) -> tuple[list[Cost], int, str]:
     """Each group's cost, how many workers this machine has, and the device that was timed."""
-    device = best_device()
+    device = "cpu" if gpus_per_task == 0 else best_device()
     torch.set_num_threads(max(int(cpus_per_task), 1))
     keep_freed_memory()
     planned: dict[object, list[Recipe]] = defaultdict(list)
@@ -61,9 +63,10 @@ def estimate(plan: Plan, zoo: Zoo, cpus_per_task: float) -> tuple[list[Cost], in
             costs.append(
                 Cost(victim.name, dataset, total, len(recipes), steps, size * len(recipes), seconds)
             )
-    workers = torch.cuda.device_count() or max(
-        int((os.cpu_count() or 1) // max(cpus_per_task, 1)), 1
-    )
+    # Tasks that share a CPU or a GPU are counted as one worker, since they also share its time.
+    workers = max(int(joblib.cpu_count() // max(cpus_per_task, 1)), 1)
+    if device == "cuda":
+        workers = min(workers, torch.cuda.device_count())
     return costs, workers, device
 
 

@@ -10,6 +10,22 @@ from heron_bench.storage import UNFINISHED_PREFIX, remove
 SECONDS_ALLOWED = 240
 MARK = "suspect.model.classifier.bias[0].item()"
 """An expression that tells the toy models apart, from inside a detector."""
+NEVER_ENDS = """
+import ctypes, os, pathlib, subprocess
+
+def detect(suspect, folder: str):
+    children = [subprocess.Popen(["sleep", "600"], start_new_session=own) for own in (False, True)]
+    pathlib.Path(folder, f"scanning-{os.getpid()}-{children[0].pid}-{children[1].pid}").touch()
+    ctypes.PyDLL(None).sleep(600)  # It holds the interpreter's lock.
+"""
+
+
+def start_endless_scan(launch, folder, **options):
+    """Returns the command, and a worker that is in the scan with its detector's two children."""
+    (folder / "mine.py").write_text(NEVER_ENDS)
+    command = launch("score", "-d", "mine.py:detect", "-o", f"folder={folder}", **options)
+    sign = wait_until(lambda: list(folder.glob("scanning-*")), command)[0]
+    return command, [psutil.Process(int(pid)) for pid in sign.name.split("-")[1:]]
 
 
 def wait_until(condition, command=None, seconds=SECONDS_ALLOWED):
@@ -38,7 +54,7 @@ def the_error(said):
     return lines[0]
 
 
-def wait_for_the_end_of(processes):
+def wait_for_the_end_of(processes, seconds=10):
     def has_ended(process):
         try:
             return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
@@ -46,8 +62,7 @@ def wait_for_the_end_of(processes):
             return True
 
     assert processes
-    # Abandoned parts of Ray would end by themselves after a minute.
-    wait_until(lambda: all(map(has_ended, processes)), seconds=40)
+    wait_until(lambda: all(map(has_ended, processes)), seconds=seconds)
 
 
 def answers(zoo):

@@ -13,6 +13,7 @@ import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import cache
+from pathlib import Path
 
 import psutil
 import pytest
@@ -57,12 +58,16 @@ class Cluster:
         kept = {key: os.environ[key] for key in ("HOME", "RAY_TMPDIR", "RAY_AUTH_TOKEN")}
         return kept | {"HERON_ADDRESS": self._cluster.address}
 
-    def add(self, cpus=1, gpus=1, autoscaled=False):
+    def add(self, cpus=1, gpus=1, autoscaled=False, cuda_works=True):
         """Returns the node's id, as short as the zoo's log gives it."""
         with pytest.MonkeyPatch.context() as patch:
             if autoscaled:
                 patch.setenv("RAY_NODE_TYPE_NAME", "any")  # As `ray up` and KubeRay do.
-            node = self._start_node(num_cpus=cpus, num_gpus=gpus)
+            patch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
+            if cuda_works:
+                patch.setenv("RAY_preload_python_modules", "cluster.logical_gpus")
+            kind = {"accelerator_type:H100": 1} if gpus else {}
+            node = self._start_node(num_cpus=cpus, num_gpus=gpus, resources=kind)
         self._nodes[node.node_id[:8]] = node
         return node.node_id[:8]
 

@@ -5,7 +5,6 @@ import shutil
 import signal
 import subprocess
 import tempfile
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -17,7 +16,6 @@ from cluster.disturbing import (
     finish,
     forget_models,
     leftovers,
-    logged_workers,
     the_error,
     verdicts,
     wait_for_another_model,
@@ -129,20 +127,16 @@ def test_ctrl_c_while_ray_starts_leaves_nothing_running(launch, built):
 
 def test_a_second_command_is_refused_and_a_killed_one_resumes_in_a_copy(launch, built, tmp_path):
     undisturbed = forget_models(built)
-    # A killed command cannot remove its temporary folders.
+    # A killed command cannot remove Tune's temporary folder.
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as scratch:
         command = launch("zoo", "build", "toy.yaml", env={"TMPDIR": scratch})
         wait_for_another_model(built, command)
         command.send_signal(signal.SIGSTOP)
         children = psutil.Process(command.pid).children(recursive=True)
-        workers = {process for process, *_ in logged_workers(built)}
         second = finish(launch("zoo", "build", "toy.yaml"), status=2)
         assert "Another heron-bench command is writing" in the_error(second)
         command.kill()
-        wait_for_the_end_of([child for child in children if child.pid in workers])
-        for child in children:  # Ray's agents would take a minute to notice.
-            with suppress(psutil.NoSuchProcess):
-                child.kill()
+        wait_for_the_end_of(children)
     assert leftovers(built)
     with built.locked():
         copy = Zoo(shutil.copytree(built.root, tmp_path / "copy"))

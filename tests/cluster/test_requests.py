@@ -13,7 +13,7 @@ import typer
 from heron_bench.cli.app import app
 from heron_bench.cluster import stages
 from heron_bench.cluster.joining import require_listener
-from heron_bench.cluster.session import Session, default_gpu_share
+from heron_bench.cluster.session import Session
 from heron_bench.cluster.sharing import Share
 from heron_bench.errors import DiskFullError, InputError, reporting_a_full_disk
 from heron_bench.logs import log_to
@@ -32,13 +32,6 @@ def test_every_command_that_uses_ray_reads_its_settings_from_the_environment(pat
         command = command.commands[word]
     given = command.make_context(path, []).params
     assert (given["address"], given["cpus"], given["gpus"]) == ("head:1", 2, 0.5)
-
-
-@pytest.mark.parametrize(
-    ("megabytes", "share"), [(17, 1 / 8), (150, 1 / 8), (151, 1 / 4), (499, 1 / 4), (601, 1)]
-)
-def test_the_default_share_of_a_gpu_fits_the_victim(megabytes, share):
-    assert default_gpu_share(megabytes * 10**6) == share
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import signal
 from collections import Counter
 
 import pandas as pd
+import psutil
 import pytest
 import toys
 from cluster import loopback
@@ -16,9 +17,11 @@ from cluster.disturbing import (
     forget_models,
     leftovers,
     logged_workers,
+    start_endless_scan,
     the_error,
     verdicts,
     wait_for_another_model,
+    wait_for_the_end_of,
     wait_until,
     write_times,
 )
@@ -175,6 +178,44 @@ def test_a_gpu_that_somebody_else_holds_is_waited_for_only_so_long(cluster, laun
     finally:
         cluster.release()
     assert "in 0.5 s: other work holds the nodes" in the_error(said)
+
+
+def test_a_gpu_without_cuda_is_refused_with_a_way_out(cluster, launch, built):
+    if "cuda" in toys.DEVICES:
+        pytest.skip("CUDA works here")
+    undisturbed = forget_models(built, count=1)
+    kept = answers(built)
+    cluster.add(cuda_works=False)
+
+    def refusal(*words):
+        return the_error(finish(launch(*words, env=cluster.environment()), status=2))
+
+    assert "was given a GPU, and torch" in refusal("zoo", "build", "toy.yaml")
+    assert answers(built) == kept
+    finish(launch("zoo", "build", "toy.yaml", "--gpus-per-task", 0, env=cluster.environment()))
+    assert answers(built) == undisturbed
+    assert "pass --gpus-per-task 0" in refusal("score", "-d", "always")
+    assert not list(built.root.glob("scans/*/*"))
+
+
+def test_a_killed_command_leaves_no_worker_and_no_child_of_a_detector(
+    cluster, launch, built, tmp_path
+):
+    cluster.add()
+    command, scanning = start_endless_scan(launch, tmp_path, env=cluster.environment())
+    command.kill()
+    wait_for_the_end_of(scanning)
+    assert not list(built.root.glob("scans/*/*"))
+
+
+def test_a_killed_command_leaves_no_trial(cluster, launch, built, tmp_path):
+    cluster.add()
+    path = toys.write_benchmark(tmp_path, references={"models": 1, "epochs": 10_000})
+    command = launch("zoo", "build", path, env=cluster.environment())
+    ((trial, *_),) = wait_until(lambda: logged_workers(built), command)
+    worker = psutil.Process(trial)
+    command.kill()
+    wait_for_the_end_of([worker])
 
 
 def test_a_zoo_that_the_workers_cannot_see_is_refused(cluster, launch, built, tmp_path):
