@@ -28,6 +28,8 @@ available_node_types:
         BlockDeviceMappings:
           - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 150, VolumeType: gp3, Encrypted: true}}
       InstanceType: m6i.xlarge
+      # Unless you name a profile, `ray up` gives the head full access to EC2 and S3.
+      # IamInstanceProfile: {Name: my-ray-head}
   gpu:
     min_workers: 0
     max_workers: 8
@@ -61,25 +63,27 @@ setup_commands:
   - >-
     ~/venv/bin/pip install --constraint ~/heron-bench/constraints.txt
     ~/heron-bench 'ray[default]==2.61.0' boto3
-  # A quarter of a GPU fits victims up to RoBERTa-base. Use 0.125 for small ones, and 1 for larger.
   - |
     printf 'export %s\n' > ~/.heron-env \
       'PATH=~/venv/bin:$PATH' \
       HERON_ADDRESS=auto \
       HERON_ZOO=/mnt/heron/zoo \
       HERON_CPUS_PER_TASK=1 \
-      HERON_GPUS_PER_TASK=0.25 \
-      HERON_WAIT_SECONDS=1800 \
+      HERON_AUTOSCALING=1 \
       RAY_USAGE_STATS_ENABLED=0
   - grep -qs heron-env ~/.bashrc || echo '. ~/.heron-env' >> ~/.bashrc
 head_setup_commands: []
 worker_setup_commands: []
 
+# At Ray's own niceness of 15, any busy program would starve the workers.
 head_start_ray_commands:
   - ray stop
   - >-
-    ulimit -n 65536; ray start --head --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml
+    ulimit -n 65536; RAY_worker_niceness=0 ray start --head --port=6379
+    --autoscaling-config=~/ray_bootstrap_config.yaml
     --include-dashboard=false --dashboard-host=127.0.0.1 --disable-usage-stats
 worker_start_ray_commands:
   - ray stop
-  - ulimit -n 65536; ray start --address=$RAY_HEAD_IP:6379 --disable-usage-stats
+  - >-
+    ulimit -n 65536; RAY_worker_niceness=0 ray start --address=$RAY_HEAD_IP:6379
+    --disable-usage-stats

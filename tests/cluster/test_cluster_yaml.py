@@ -1,4 +1,4 @@
-"""What can be checked of cluster.yaml with no cloud."""
+"""What can be checked of cluster.yaml and the manual's KubeRay manifest with no cloud."""
 
 import json
 import os
@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import typer
+import yaml
 
 from heron_bench.cli.app import app
 
@@ -22,6 +23,11 @@ from ray.autoscaler._private.util import prepare_config, validate_config
 config = prepare_config(yaml.safe_load(open("cluster.yaml")))
 validate_config(config)
 print(json.dumps(config))
+"""
+READ_MANIFEST = """
+import json, sys
+from ray.autoscaler._private.kuberay import autoscaling_config
+print(json.dumps(autoscaling_config._derive_autoscaling_config_from_ray_cr(json.load(sys.stdin))))
 """
 
 
@@ -50,6 +56,11 @@ def test_it_takes_a_token_and_opens_no_dashboard(config):
     assert not any("0.0.0.0" in command for command in commands(config))
 
 
+@pytest.mark.parametrize("node", ["head", "worker"])
+def test_workers_run_at_normal_priority(config, node):
+    assert "RAY_worker_niceness=0 ray start" in config[f"{node}_start_ray_commands"][-1]
+
+
 def test_every_command_is_valid_shell(config):
     for command in commands(config):
         # Ray wraps each in parentheses.
@@ -68,7 +79,7 @@ def test_it_installs_the_tested_ray_and_the_package_from_the_files_that_it_sends
     assert list(tmp_path.glob("dist/heron_bench-*.whl"))
 
 
-def test_a_bare_zoo_build_on_the_head_asks_the_cluster_for_gpus(config, tmp_path, monkeypatch):
+def test_a_bare_zoo_build_on_the_head_joins_the_cluster(config, tmp_path, monkeypatch):
     settings = [command for command in config["head_setup_commands"] if ".heron-env" in command]
     script = "\n".join([*settings, ". ~/.bashrc", "env"])
     shell = {"HOME": str(tmp_path), "PATH": os.defpath}
@@ -77,6 +88,32 @@ def test_a_bare_zoo_build_on_the_head_asks_the_cluster_for_gpus(config, tmp_path
             monkeypatch.setenv(*line.split("="))
     build = typer.main.get_command(app).commands["zoo"].commands["build"]
     given = build.make_context("build", []).params
-    assert (given["address"], given["gpus"]) == ("auto", 0.25)
+    # The default share goes by the GPU of the first worker to come up.
+    assert (given["address"], given["gpus"], os.environ["HERON_AUTOSCALING"]) == ("auto", None, "1")
     mounted = f" {Path(given['folder']).parent})"
     assert any(mounted in command for command in config["initialization_commands"])
+
+
+@pytest.fixture(scope="module")
+def kuberay_recipe():
+    section = (ROOT / "docs" / "clusters.md").read_text().partition("## KubeRay")[2]
+    return section, yaml.safe_load(re.search(r"```yaml\n(.*?)```", section, re.DOTALL)[1])
+
+
+def test_the_kuberay_recipe_has_what_its_pods_need_to_start(kuberay_recipe):
+    section, manifest = kuberay_recipe
+    assert "pip install -c constraints.txt . 'ray[default]'" in section
+    assert manifest["spec"]["rayVersion"] == version("ray")
+    assert manifest["spec"]["authOptions"] == {"mode": "token"}
+    (workers,) = manifest["spec"]["workerGroupSpecs"]
+    (container,) = workers["template"]["spec"]["containers"]
+    assert {"name": "RAY_worker_niceness", "value": "0"} in container["env"]
+
+
+def test_ray_reads_the_kuberay_manifest_as_an_idle_head_and_gpu_workers(kuberay_recipe):
+    _, manifest = kuberay_recipe
+    command = [sys.executable, "-c", READ_MANIFEST]
+    printed = subprocess.check_output(command, input=json.dumps(manifest), text=True)
+    kinds = json.loads(printed.splitlines()[-1])["available_node_types"]
+    assert kinds["headgroup"]["resources"]["CPU"] == 0
+    assert (kinds["gpu"]["resources"]["GPU"], kinds["gpu"]["min_workers"]) == (1, 0)
