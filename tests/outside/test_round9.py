@@ -110,6 +110,20 @@ def test_labels_and_logits_survive_the_round_trip_and_give_table_1(
     assert re.search(r"always +0\.0 +100\.0", capsys.readouterr().out)
 
 
+def test_the_table_1_recipe_gives_detectors_a_base_and_references(
+    _built, exported, command, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("heron_bench.zoo.victims.download", lambda *_: _built / "victim")
+    for name, split in {"train": "calibration", "test": "test", "holdout": "reference"}.items():
+        Path(f"round9-{name}").symlink_to(exported / split)
+    for arguments in re.findall(r"heron-bench (zoo import .* zoos/round9)\n", PAGE):
+        command(*arguments.split())
+    Path("probe.py").write_text("def detect(s): return bool(s.victim and s.references)")
+    results, _ = toys.score(Zoo(tmp_path / "zoos" / "round9"), f"{tmp_path}/probe.py:detect")
+    assert {model.split for model in results.models} == {"calibration", "test", "reference"}
+    assert {scan.score for scan in results.scans} == {1}
+
+
 def test_pickles_are_read_only_behind_the_flag_and_only_once(archive, command, zoo):
     with pytest.raises(InputError, match="--allow-pickle"):
         command("zoo", "import", archive)
