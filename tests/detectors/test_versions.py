@@ -39,7 +39,7 @@ paths["--result_filepath"].write_text(str(zlib.crc32(examples) / 2**32))
 # Long searches magnify the rounding that differs between CPUs.
 OPTIONS = {
     "dbs": {"steps": 60, "slots": 2, "examples": 8, "length": 32},
-    "piccolo": {"epochs": 12, "examples": 8, "shortlist": 20, "probes": 3, "trees": 50},
+    "piccolo": {"epochs": 30, "examples": 8, "shortlist": 20, "probes": 3, "trees": 50},
     "mntd": {"epochs": 5, "learning_rate": 0.01},
     "trojai": {"command": shlex.join([sys.executable, "-c", EXAMPLES_CHECKSUM])},
 }
@@ -121,7 +121,7 @@ def measure(name):
             table = np.array([feature_fields(instance.features(s))["features"] for s in everyone])
             pin["scores"] = fitted_scores(instance, table[:-2], LABELS, table[-2:])
             # A forest's votes hide a small change in its features.
-            pin["features"] = table[-2:, :: max(table.shape[1] // 7, 1)].ravel().tolist()
+            pin["features"] = table[:, :: max(table.shape[1] // 7, 1)].ravel().tolist()
         else:
             learned = [instance.learn(known, np.array(LABELS))] if learns_from == "models" else []
             answers = [instance.scan(suspect, *learned) for suspect in (clean, backdoored)]
