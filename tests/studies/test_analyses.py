@@ -32,10 +32,11 @@ def test_a_landscape_is_drawn_for_each_intensity(built, tmp_path):
     assert (tmp_path / "out" / "landscape.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_the_feature_map_is_the_same_from_records_as_from_weights(built, tmp_path):
+def test_the_feature_map_is_the_same_from_records_as_from_weights(built, tmp_path, monkeypatch):
     rows = finished_rows(built, built.manifest())
     write_feature_map(built, rows, backdoored_test_models(rows), tmp_path / "weights")
     toys.score(built, "meta")
+    monkeypatch.delattr("heron_bench.studies.feature_map.weight_statistics")
     write_feature_map(built, rows, backdoored_test_models(rows), tmp_path / "records")
     first, second = (
         pd.read_csv(tmp_path / name / "features.csv") for name in ("weights", "records")
@@ -43,6 +44,15 @@ def test_the_feature_map_is_the_same_from_records_as_from_weights(built, tmp_pat
     pd.testing.assert_frame_equal(first, second)
     assert set(first.model) == {r.id for r in rows if r.status == "ok" and r.split != "reference"}
     assert (first.intensity == "calibration").sum() == 8
+
+
+@pytest.mark.parametrize("analysis", ["landscape", "features"])
+def test_truncated_weights_give_one_message(built, heron, analysis):
+    for file in built.root.glob("models/*/model.safetensors"):
+        file.write_bytes(file.read_bytes()[:-100])
+    said = heron("analyze", analysis, status=2, env={"COLUMNS": "1000"}).stderr
+    assert "Traceback" not in said
+    assert "zoo/models/" in said
 
 
 def test_a_wrong_choice_of_models_is_named(built):
