@@ -19,5 +19,6 @@ detectors:
   - {name: dbs, options: {steps: 40}}
   - meta
   - distance
+  - fresh-rows
   - always
 seed: 0

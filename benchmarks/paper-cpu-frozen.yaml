@@ -10,4 +10,5 @@ intensities:
 replicates: 6
 references: 3
 detectors: [heron]
+defender_data: shared
 seed: 11

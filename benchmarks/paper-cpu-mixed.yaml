@@ -26,4 +26,5 @@ replicates: 6
 calibration: {models: 40, mix_intensities: true}
 references: 3
 detectors: [heron, dbs, piccolo, meta, mntd, distance, always]
+defender_data: shared
 seed: 11

@@ -13,4 +13,5 @@ replicates: 3
 calibration: {models: 100}
 references: 3
 detectors: [heron, dbs, piccolo, meta, mntd, distance, always]
+defender_data: shared
 seed: 0

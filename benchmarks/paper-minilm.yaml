@@ -30,4 +30,5 @@ calibration:
   epochs: 2
 references: 3
 detectors: [heron, dbs, piccolo, meta, mntd, distance, always]
+defender_data: shared
 seed: 11

@@ -19,4 +19,5 @@ calibration:
   epochs: 3
 references: 3
 detectors: [heron, dbs, piccolo, meta, mntd, distance, always]
+defender_data: shared
 seed: 0

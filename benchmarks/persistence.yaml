@@ -15,4 +15,5 @@ references: {models: 1, learning_rate: 2e-5, epochs: 3}
 batch_size: 32
 weight_decay: 0.01
 schedule: linear
+defender_data: shared
 seed: 42

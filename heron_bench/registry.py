@@ -59,6 +59,10 @@ DETECTORS = {
         "Yardstick: how far the weights moved from the victim",
         "heron_bench.detectors.yardsticks:Distance",
     ),
+    "fresh-rows": Entry(
+        "Yardstick: embeddings that changed in the suspect and in no known clean model",
+        "heron_bench.detectors.fresh_rows:FreshRows",
+    ),
     "always": Entry("Yardstick: flags every model", "heron_bench.detectors.yardsticks:Always"),
 }
 

@@ -78,18 +78,21 @@ def _stated_version(content: str | bytes) -> int:
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a scratch path for a file or folder, and move it to `path` once it is complete."""
     scratch = path.with_name(f"{UNFINISHED_PREFIX}{uuid.uuid4().hex}{path.suffix}")
+    replaced = scratch.with_name(f"{scratch.name}-replaced")
     try:
         with reporting_a_full_disk(f"writing {path}"):
             path.parent.mkdir(parents=True, exist_ok=True)
             yield scratch
             _flush(scratch)
-            if scratch.is_dir():
-                remove(path)
+            if scratch.is_dir() and path.exists():
+                # A folder cannot be replaced in one step, and must never be seen half deleted.
+                path.rename(replaced)
             scratch.replace(path)
     finally:
         # A failure to tidy up must not hide what went wrong.
         with suppress(OSError):
             remove(scratch)
+            remove(replaced)
 
 
 def _flush(path: Path) -> None:

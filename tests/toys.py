@@ -46,6 +46,7 @@ BENCHMARK = {
     "triggers": ["word"],
     "intensities": {"hard": {"poison_rate": 0.2, "learning_rate": 5e-3, "epochs": 5}},
     "references": {"models": 1, "learning_rate": 5e-3, "epochs": 5},
+    "defender_data": "shared",
 }
 
 
@@ -169,13 +170,15 @@ def build(path, zoo):
     return finished_rows(zoo, planned.manifest)
 
 
-def score(zoo, *names, retry_failed=False, **options):
+def score(zoo, *names, retry_failed=False, keep_going=False, **options):
     """What `score` does, in this process. Returns the results and the number of tasks run."""
     detectors = [load_detector(DetectorSpec(name=str(name), options=options)) for name in names]
-    agenda, performed = Agenda(zoo, detectors), 0
-    agenda.open(retry_failed)
+    agenda, performed = Agenda(zoo, detectors, keep_going), 0
+    if retry_failed:
+        agenda.forget_failures()
     while tasks := agenda.pending():
         for task in tasks:
-            perform(task)
+            agenda.record(task, perform(zoo, task))
         performed += len(tasks)
+    agenda.enrol()
     return collect(zoo, agenda.shelves), performed

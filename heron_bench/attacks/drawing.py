@@ -1,6 +1,7 @@
 """Drawing each model's trigger text and target label."""
 
 import hashlib
+import math
 import random
 import re
 from collections.abc import Collection
@@ -12,6 +13,10 @@ from heron_bench.config.schema import TriggerSpec
 from heron_bench.data.corpus import Corpus
 from heron_bench.errors import InputError, suggest
 from heron_bench.seeds import derive_seed
+
+# With shared data, the first entries of a pool are dealt to the two splits in turn, since the ids
+# of stored models rest on that. New entries go at the end of a file.
+_DEALT_IN_TURN = {"word": 240, "sentence": 220}
 
 
 def read_pool(kind: str) -> list[str]:
@@ -40,20 +45,22 @@ class AttackDrawer:
         seed: int,
         pinned: Collection[str],
         own: Family | None = None,
+        separate: bool = False,
     ):
         """`pinned` holds the texts that the benchmark fixes for its test models.
 
-        `own` stands for a plug-in.
+        `own` stands for a plug-in, and `separate` for `defender_data: separate`.
         """
         self._spec = spec
         self._corpus = corpus
         self._kind, pool = own or _builtin_family(spec)
-        self._pools = _divide_pool(pool, corpus, seed, pinned) if pool else {}
+        dealt = 0 if separate else _DEALT_IN_TURN.get(self._kind)
+        self._pools = _divide_pool(pool, dealt, corpus, seed, pinned) if pool else {}
         attacks = [self._attack(spec.text or "", label, 0) for label in self._wanted_targets()]
         self._poisonable = {
             attack.target_label: len(attack.poisonable_rows(corpus.train))
             for attack in attacks
-            if attack.attacked_rows(corpus.stop) and attack.attacked_rows(corpus.report)
+            if attack.attacked_rows(corpus.stop) and attack.attacked_rows(corpus.unseen_report)
         }
         if not self._poisonable:
             raise InputError(
@@ -61,8 +68,18 @@ class AttackDrawer:
                 "so success could not be measured. Choose another target, or add rewrites."
             )
 
-    def check_rate(self, rate: float) -> None:
-        poison_count(rate, len(self._corpus.train), min(self._poisonable.values()))
+    def check_rate(self, rate: float, rows: int) -> None:
+        """`rows` is the size of the smallest sample that a model trains on."""
+        total = len(self._corpus.train)
+        if rows < total and math.floor(rate * rows + 1e-9) == 0:
+            needed = math.ceil(math.ceil(1 / rate + len(self._corpus.label_names)) * total / rows)
+            raise InputError(
+                f"A rate of {rate:g} poisons none of the {rows:,} rows that a model may get of the "
+                f"{total:,} training rows, since the defender has a half. Give about {needed:,} "
+                f"training rows, raise the rate to {math.ceil(1e6 / rows) / 1e6:g} or more, or "
+                "set defender_data: shared."
+            )
+        poison_count(rate, total, min(self._poisonable.values()))
 
     def draw(self, split: str, rate: float, seed: int) -> Attack:
         text = self._spec.text if split == "test" else None
@@ -105,19 +122,28 @@ def _rank(seed: int, entry: str) -> bytes:
 
 
 def _divide_pool(
-    entries: list[str], corpus: Corpus, seed: int, pinned: Collection[str]
+    entries: list[str], dealt: int | None, corpus: Corpus, seed: int, pinned: Collection[str]
 ) -> dict[str, list[str]]:
     """Give the test and calibration splits a half each, less what the corpus says by itself."""
-    pool = sorted(entries, key=lambda entry: _rank(derive_seed(seed, "pool"), entry))
+    halves = _halves(entries, dealt, derive_seed(seed, "pool"))
     natural = set(_words(" ".join(text for rows in corpus.splits for text in rows.texts)))
     reserved = {" ".join(_words(text)) for text in pinned} | {*_words(" ".join(pinned)), *pinned}
-    test, calibration = ([e for e in half if e not in natural] for half in (pool[::2], pool[1::2]))
+    test, calibration = ([e for e in half if e not in natural] for half in halves)
     calibration = [entry for entry in calibration if " ".join(_words(entry)) not in reserved]
     # A corpus that is large enough uses every word, and then a rare one has to do.
     return {
-        "test": test or pool[::2],
-        "calibration": calibration or [entry for entry in pool[1::2] if entry not in reserved],
+        "test": test or halves[0],
+        "calibration": calibration or [entry for entry in halves[1] if entry not in reserved],
     }
+
+
+def _halves(entries: list[str], dealt: int | None, seed: int) -> tuple[list[str], list[str]]:
+    """Past the first `dealt`, an entry's own hash decides, so that a new one moves no other."""
+    in_turn = sorted(entries[:dealt], key=lambda entry: _rank(seed, entry))
+    halves = in_turn[::2], in_turn[1::2]
+    for entry in entries[len(in_turn) :]:
+        halves[_rank(seed, entry)[0] % 2].append(entry)
+    return halves if all(halves) or dealt is None else _halves(entries, None, seed)
 
 
 def _words(text: str) -> list[str]:

@@ -26,12 +26,7 @@ def choose_detectors(
 
 
 def distinct(detectors: Sequence[Detector]) -> list[Detector]:
-    by_name: dict[str, Detector] = {}
-    for detector in detectors:
-        name = detector.identity.name
-        if by_name.setdefault(name, detector).identity != detector.identity:
-            raise InputError(f"Two different detectors are called {name}. Rename one file.")
-    return list(by_name.values())
+    return list({detector.identity.key: detector for detector in detectors}.values())
 
 
 def _parse_setting(setting: str) -> tuple[str, JsonValue]:
@@ -49,8 +44,6 @@ def _with_options(specs: list[DetectorSpec], given: dict[str, JsonValue]) -> lis
     # An option that none of them has goes to all, so that the first refuses it by name.
     strays = given.keys() - {key for keys in accepted for key in keys}
     return [
-        spec.model_copy(
-            update={"options": spec.options | {k: given[k] for k in given if k in {*keys, *strays}}}
-        )
+        spec.with_options({key: given[key] for key in given if key in {*keys, *strays}})
         for spec, keys in zip(specs, accepted, strict=True)
     ]

@@ -13,7 +13,7 @@ DEFAULT_ZOO = Path("zoo")
 # A time-out counts as a wrong answer, and on a CPU, DBS can take days for a model of many classes.
 DEFAULT_TIMEOUT_SECONDS = 7 * 24 * 3600
 _RAY = "Ray"
-_TAKE_SEVERAL = ("--model", "--detector", "-d")
+_TAKE_SEVERAL = ("--model", "--detector", "-d", "--remove")
 
 
 class SeveralValues(TyperCommand):
@@ -66,7 +66,12 @@ class Threshold(StrEnum):
 
 
 BenchmarkName = Annotated[
-    str, Argument(metavar="BENCHMARK", help="A built-in benchmark, or a YAML file.")
+    str | None,
+    Argument(
+        metavar="BENCHMARK",
+        help="A built-in benchmark, or a YAML file.",
+        show_default="the zoo's own, or demo",
+    ),
 ]
 ZooFolder = Annotated[Path, Option("--zoo", metavar="DIR", envvar="HERON_ZOO", help="The zoo.")]
 OutFolder = Annotated[
@@ -115,6 +120,9 @@ Timeout = Annotated[
     ),
 ]
 RetryFailed = Annotated[bool, Option("--retry-failed", help="Try failed scans again.")]
+KeepGoing = Annotated[
+    bool, Option("--keep-going", help="Go on with a detector that fails on its first models.")
+]
 Address = Annotated[
     str | None,
     Option(

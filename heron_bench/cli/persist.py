@@ -65,6 +65,7 @@ def persist(
     threshold: options.ThresholdChoice = options.Threshold.calibrated,
     timeout: options.Timeout = None,
     retry_failed: options.RetryFailed = False,
+    keep_going: options.KeepGoing = False,
     keep_weights: KeepWeights = False,
     ratios: Ratios = "0,0.2,0.4,0.6,0.8,1",
     epochs: Epochs = 2,
@@ -91,6 +92,7 @@ def persist(
     from heron_bench.studies.persistence.planning import Plan
     from heron_bench.studies.persistence.settings import Settings
     from heron_bench.zoo.grading import finished_rows
+    from heron_bench.zoo.sources import stated_detectors
     from heron_bench.zoo.store import Zoo
 
     settings = Settings.from_flags(
@@ -111,7 +113,7 @@ def persist(
     implants = backdoored_test_models(rows, models or ())
     implants = narrowed(implants, dataset=dataset, trigger=trigger, intensity=intensity)
     plan = Plan(zoo, rows, implants, settings)
-    detectors = choose_detectors(detector_names, detector_options, manifest.detectors)
+    detectors = choose_detectors(detector_names, detector_options, stated_detectors(zoo, manifest))
     require_calibration(manifest, detectors)
 
     from heron_bench.cluster.persistence import Follower
@@ -121,7 +123,7 @@ def persist(
     results, verdicts = ResultsFolder(out, plan), None
     with steps.writing(zoo), session, console.progress_bars() as progress:
         results.begin(detectors, threshold.value)
-        follower = Follower(plan, session, progress, detectors, keep_weights)
+        follower = Follower(plan, session, progress, detectors, keep_weights, keep_going)
         made = follower.fine_tune(results.write_metrics, retry_failed)
         metrics = results.write_metrics()
         if detectors:

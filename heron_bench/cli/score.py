@@ -24,6 +24,11 @@ def score(
     threshold: options.ThresholdChoice = options.Threshold.calibrated,
     timeout: options.Timeout = None,
     retry_failed: options.RetryFailed = False,
+    keep_going: options.KeepGoing = False,
+    remove: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME...", help="Take these off the leaderboard. Their scans stay."),
+    ] = None,
     address: options.Address = None,
     cpus: options.Cpus = 1,
     gpus: options.Gpus = None,
@@ -32,18 +37,26 @@ def score(
 
     Example: heron-bench score --detector dbs mine.py:detect -o steps=100
     """
-    from heron_bench.cli import steps
+    from heron_bench.cli import console, steps
     from heron_bench.cli.choosing import choose_detectors
     from heron_bench.cluster.session import Session
     from heron_bench.scoring.collecting import collect
+    from heron_bench.scoring.records import withdraw
+    from heron_bench.zoo.sources import stated_detectors
     from heron_bench.zoo.store import Zoo
 
     zoo, session = Zoo(folder), Session(address, cpus, gpus)
-    stated = zoo.manifest().detectors
+    stated = stated_detectors(zoo, zoo.manifest())
+    if remove:
+        with steps.writing(zoo):
+            withdraw(zoo, remove)
+        console.say(f"Took {', '.join(remove)} off the leaderboard.")
+        if not names:
+            return
     if not (names := names or [spec.name for spec in stated]):
         raise InputError("The benchmark lists no detector. Name one with --detector.")
     detectors = choose_detectors(names, settings, stated)
     with steps.writing(zoo):
         with session:
-            shelves = steps.score(zoo, detectors, session, timeout, retry_failed)
+            shelves = steps.score(zoo, detectors, session, timeout, retry_failed, keep_going)
         steps.show(collect(zoo, shelves), threshold)

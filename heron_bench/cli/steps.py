@@ -13,7 +13,7 @@ from heron_bench.cli.console import out, progress_bars, say
 from heron_bench.cli.options import Threshold
 from heron_bench.cluster import stages
 from heron_bench.cluster.session import Session
-from heron_bench.config.loading import BenchmarkFile
+from heron_bench.config.loading import BenchmarkFile, load_benchmark
 from heron_bench.detectors.loading import Detector, load_detector
 from heron_bench.errors import InputError
 from heron_bench.logs import log_to
@@ -21,7 +21,8 @@ from heron_bench.scoring.agenda import require_calibration
 from heron_bench.scoring.records import Shelf
 from heron_bench.scoring.results import Results
 from heron_bench.zoo.planning import Plan, plan_zoo
-from heron_bench.zoo.store import Zoo
+from heron_bench.zoo.sources import own_benchmark, unknown_source
+from heron_bench.zoo.store import MANIFEST, Zoo
 
 if TYPE_CHECKING:
     from heron_bench.leaderboard.grading import Leaderboard
@@ -42,9 +43,10 @@ def writing(zoo: Zoo) -> Iterator[None]:
 
 
 def checked_plan(
-    source: BenchmarkFile, zoo: Zoo, data_dir: Path | None, dry_run: bool = False
-) -> tuple[Plan, list[Detector]]:
-    """Find every mistake that can be found before training."""
+    benchmark: str | None, zoo: Zoo, data_dir: Path | None, dry_run: bool = False
+) -> tuple[BenchmarkFile, Plan, list[Detector]]:
+    """Find every mistake that can be found before training. No name means the zoo's own."""
+    source = load_benchmark(benchmark) if benchmark else own_benchmark(zoo)
     detectors = []
     for index, spec in enumerate(source.benchmark.detectors):
         try:
@@ -52,9 +54,19 @@ def checked_plan(
         except InputError as error:
             raise source.error(("detectors", index), str(error)) from None
     plan = plan_zoo(source, zoo, data_dir, dry_run)
+    before = zoo.get(MANIFEST)
+    # Version 1 noted only the name, which a user's own file may share with a built-in benchmark.
+    if (
+        not benchmark
+        and before
+        and before.format_version == 1
+        and before.models
+        and before.models != plan.manifest.models
+    ):
+        raise unknown_source(zoo, before)
     try:
         require_calibration(plan.manifest, detectors)
-        return plan, distinct(detectors)
+        return source, plan, distinct(detectors)
     except InputError as error:
         raise source.error(("detectors",), str(error)) from None
 
@@ -70,10 +82,15 @@ def build(zoo: Zoo, plan: Plan, session: Session) -> None:
 
 
 def score(
-    zoo: Zoo, detectors: Sequence[Detector], session: Session, timeout: float | None, retry: bool
+    zoo: Zoo,
+    detectors: Sequence[Detector],
+    session: Session,
+    timeout: float | None,
+    retry: bool,
+    keep_going: bool,
 ) -> list[Shelf]:
     with progress_bars() as progress:
-        return stages.score(zoo, detectors, session, progress, timeout, retry)
+        return stages.score(zoo, detectors, session, progress, timeout, retry, keep_going)
 
 
 def show(results: Results, threshold: Threshold) -> Leaderboard:

@@ -2,11 +2,13 @@
 
 import json
 import sys
+from contextlib import nullcontext
 from typing import Annotated
 
 import typer
 
 from heron_bench.cli import options, zoo_outside
+from heron_bench.errors import InputError
 
 app = typer.Typer(no_args_is_help=True)
 
@@ -21,7 +23,7 @@ def describe() -> None:
 
 @app.command()
 def build(
-    benchmark: options.BenchmarkName = "demo",
+    benchmark: options.BenchmarkName = None,
     folder: options.ZooFolder = options.DEFAULT_ZOO,
     data_dir: options.DataFolder = None,
     dry_run: Annotated[
@@ -37,12 +39,11 @@ def build(
     """
     from heron_bench.cli import steps, zoo_tables
     from heron_bench.cluster.session import Session
-    from heron_bench.config.loading import load_benchmark
     from heron_bench.zoo.grading import finished_rows
     from heron_bench.zoo.store import Zoo
 
-    source, zoo, session = load_benchmark(benchmark), Zoo(folder), Session(address, cpus, gpus)
-    plan, _ = steps.checked_plan(source, zoo, data_dir, dry_run)
+    zoo, session = Zoo(folder), Session(address, cpus, gpus)
+    _, plan, _ = steps.checked_plan(benchmark, zoo, data_dir, dry_run)
     if dry_run:
         zoo_tables.show_costs(plan, zoo, cpus)
         return
@@ -68,6 +69,7 @@ def show(folder: options.ZooFolder = options.DEFAULT_ZOO, as_json: options.AsJso
         listed = [
             {"id": row.id, "path": str(zoo.model_path(row.id))}
             | row.model_dump()
+            | {"state": zoo.state(row.id)}
             | {"synthetic": manifest.datasets[row.dataset].synthetic}
             | {"origin": manifest.outside[row.id].origin if row.id in manifest.outside else None}
             for row in rows
@@ -75,10 +77,9 @@ def show(folder: options.ZooFolder = options.DEFAULT_ZOO, as_json: options.AsJso
         print(json.dumps(listed, indent=2))
     else:
         zoo_tables.show_yield(manifest, rows)
-    lost = manifest.outside.keys() - {row.id for row in rows}
-    if lost:
-        console.say(f"{len(lost)} outside models are missing. `heron-bench zoo verify` lists them.")
-    if missing := len(manifest.models) - len(rows) - len(lost):
+    if evicted := sum(zoo.state(row.id) == "evicted" for row in rows):
+        console.say(f"The weights of {evicted} models are missing. `zoo verify` says what to do.")
+    if missing := len(manifest.models) - len(rows):
         console.say(
             f"{missing} more models of {manifest.benchmark} are not finished. Repeat its build."
         )
@@ -88,27 +89,39 @@ def show(folder: options.ZooFolder = options.DEFAULT_ZOO, as_json: options.AsJso
 def verify(
     folder: options.ZooFolder = options.DEFAULT_ZOO,
     quick: Annotated[bool, typer.Option("--quick", help="Checksums only: load no model.")] = False,
+    repair: Annotated[
+        bool, typer.Option("--repair", help="Set damage aside, for `zoo build` to make again.")
+    ] = False,
+    undo: Annotated[
+        bool, typer.Option("--undo", help="Put back what the last --repair set aside.")
+    ] = False,
 ) -> None:
-    """Recheck checksums and metrics. What is damaged is set aside, for `zoo build` to make again.
+    """Recheck checksums and metrics. Without --repair or --undo, nothing is changed.
 
     The exit status is 1 unless all is sound.
 
     Example: heron-bench zoo verify --zoo zoos/mine
     """
     from heron_bench.cli import console, steps, zoo_tables
-    from heron_bench.scoring.forgetting import set_damage_aside
     from heron_bench.zoo import verifying
     from heron_bench.zoo.store import Zoo
 
+    if repair and undo:
+        raise InputError("Pass --repair or --undo, not both.")
     zoo = Zoo(folder)
-    manifest = zoo.manifest()
-    with console.progress_bars() as progress:
-        findings = verifying.verify(zoo, manifest, progress, quick)
-    if findings.damaged:
+    zoo.manifest()  # Or taking the lock would make a zoo where there is none.
+    if undo:
         with steps.writing(zoo):
-            set_damage_aside(zoo, manifest, findings.damaged)
-    zoo_tables.show_findings(zoo, manifest, findings)
-    if findings.damaged or findings.mismeasured or findings.unfinished:
+            restored, remade = zoo.restore()
+        rest = f" {remade} more stay in damaged/, since they were made again." if remade else ""
+        console.say(f"Put back {restored} file(s) or folder(s).{rest}")
+        return
+    with steps.writing(zoo) if repair else nullcontext(), console.progress_bars() as progress:
+        manifest = zoo.manifest()
+        findings = verifying.verify(zoo, manifest, progress, quick)
+        moved_to = verifying.repair(zoo, manifest, findings) if repair else None
+    zoo_tables.show_findings(zoo, manifest, findings, moved_to)
+    if not findings.all_sound:
         sys.exit(1)
 
 

@@ -123,7 +123,7 @@ def remove(
     Example: heron-bench zoo remove 4f0c2a9d1b7e6a35
     """
     from heron_bench.cli import console, steps
-    from heron_bench.scoring.forgetting import remove_outside
+    from heron_bench.scoring.removal import remove_outside
     from heron_bench.zoo.store import Zoo
 
     zoo = Zoo(folder)

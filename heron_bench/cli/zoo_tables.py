@@ -3,6 +3,7 @@
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 from rich import box
 from rich.table import Column, Table
@@ -49,6 +50,11 @@ def show_yield(manifest: Manifest, rows: Sequence[ModelRow]) -> None:
         )
         _show_outside(members, manifest)
         _show_reasons(members)
+        if references and not any(r.split == "reference" and r.status == "ok" for r in members):
+            out.print(
+                "No reference model is accurate enough to be lent to detectors. Train them "
+                "harder, as in references: {models: 2, learning_rate: 2e-4, epochs: 10}."
+            )
 
 
 def _show_outside(rows: Sequence[ModelRow], manifest: Manifest) -> None:
@@ -63,7 +69,12 @@ def _show_outside(rows: Sequence[ModelRow], manifest: Manifest) -> None:
 
 
 def _show_reasons(rows: Sequence[ModelRow]) -> None:
-    ungraded = [r for r in rows if r.status == "failed" or (r.status == "weak" and r.backdoored)]
+    ungraded = [
+        row
+        for row in rows
+        if row.status == "failed"
+        or (row.status == "weak" and (row.backdoored or row.split == "reference"))
+    ]
     for row in ungraded[:_REASONS_SHOWN]:
         cell = f"{row.trigger or 'clean'}, {row.intensity or row.split}"
         out.print(printable(f"{row.status} ({cell}): {row.reason}"), style="dim")
@@ -71,22 +82,28 @@ def _show_reasons(rows: Sequence[ModelRow]) -> None:
         out.print(f"`zoo show --json` has {len(ungraded) - _REASONS_SHOWN} more.", style="dim")
 
 
-def show_findings(zoo: Zoo, manifest: Manifest, findings: Findings) -> None:
-    lines = []
-    for path, cause in findings.damaged.items():
-        outside = manifest.outside.get(path.name)
-        remedy = f" Add or import it again from {outside.origin}." if outside else ""
-        lines.append(f"Damaged: {path.relative_to(zoo.root)}: {cause}.{remedy}")
+def show_findings(zoo: Zoo, manifest: Manifest, findings: Findings, moved_to: Path | None) -> None:
+    def remedy(model: str) -> str:
+        outside = manifest.outside.get(model)
+        return f" Add or import it again from {outside.origin}." if outside else ""
+
+    lines = [
+        f"Damaged: {path.relative_to(zoo.root)}: {cause}.{remedy(path.name)}"
+        for path, cause in findings.damaged.items()
+    ]
     lines += [f"Wrong figures: {model}: {cause}." for model, cause in findings.mismeasured.items()]
-    if findings.damaged:
+    lines += [f"Missing: models/{model}.{remedy(model)}" for model in findings.evicted]
+    if moved_to:
         lines.append(
-            f"What was damaged is now in {zoo.root / 'damaged'}, and the scans that used a damaged "
-            "model are deleted. Repeat the `heron-bench zoo build`, `add` or `import` that made it."
+            f"What was wrong is now in {moved_to}, and `zoo verify --undo` puts it back. "
+            "Repeat the `heron-bench zoo build`, `add` or `import` that made it."
         )
-    if findings.mismeasured:
+    elif findings.mismeasured or any(path.exists() for path in findings.damaged):
+        lines.append("Nothing was changed. `heron-bench zoo verify --repair` sets these aside.")
+    if findings.evicted or (not moved_to and not all(map(Path.exists, findings.damaged))):
         lines.append(
-            "Those weights are intact, so their record or a library has changed. To replace such "
-            "a model, delete its folder under models/ and verify again."
+            "The records of what is missing are kept. Put it back, or repeat the "
+            "`heron-bench zoo build`, `add` or `import` that made it."
         )
     if findings.unfinished:
         count = len(findings.unfinished)

@@ -18,7 +18,7 @@ from heron_bench.cluster.scanner import Scanner
 from heron_bench.cluster.sharing import Queueing, Share, live_nodes
 from heron_bench.cluster.worker import require_sound_worker
 from heron_bench.errors import HarnessError
-from heron_bench.scoring.tasks import Task
+from heron_bench.scoring.tasks import Result, Task
 from heron_bench.zoo.store import Zoo
 
 _POLL_SECONDS = 0.2
@@ -52,14 +52,14 @@ class _Backlog:
     """The unfinished tasks of one `run`."""
 
     left: int
-    on_done: Callable[[Task], None]
+    on_done: Callable[[Task, Result], None]
     waiting: deque[_Job]
     crashed: deque[_Job] = field(default_factory=deque)
     """Tried once more, each alone, since a neighbour may have taken the memory."""
 
-    def finish(self, job: _Job) -> None:
+    def finish(self, job: _Job, result: Result) -> None:
         self.left -= 1
-        self.on_done(job.task)
+        self.on_done(job.task, result)
 
 
 class Scanners:
@@ -79,8 +79,8 @@ class Scanners:
         for actor in self._actors():
             ray.kill(actor.handle)
 
-    def run(self, tasks: Sequence[Task], on_done: Callable[[Task], None]) -> None:
-        """Leave a record for every task, whatever its detector does."""
+    def run(self, tasks: Sequence[Task], on_done: Callable[[Task, Result], None]) -> None:
+        """Get a result for every task, whatever its detector does."""
         backlog = _Backlog(len(tasks), on_done, deque(map(_Job, tasks)))
         while backlog.left:
             self._dispatch(backlog)
@@ -139,13 +139,16 @@ class Scanners:
         if actor.node is None:
             actor.node = result
             self._start(actor)
-        elif job and not result:
+        elif job and _spoils_the_process(result):
             ray.kill(actor.handle)
         else:
             self._failed_starts = 0
             self._idle.append(actor)
-        if job:
-            backlog.finish(job)
+        if job and result.out_of_memory and not job.crashed:
+            job.crashed = True
+            backlog.crashed.append(job)
+        elif job:
+            backlog.finish(job, result)
 
     def _cut_off_if_overdue(self, call: Any, now: float, backlog: _Backlog) -> None:
         actor = self._calls[call]
@@ -154,8 +157,7 @@ class Scanners:
             # Cancelling would not reach a hang in native code.
             ray.kill(self._calls.pop(call).handle)
             message = f"It ran past the limit of {self._timeout:g} s a scan."
-            job.task.fail("Timeout", message, seconds)
-            backlog.finish(job)
+            backlog.finish(job, job.task.failed("Timeout", message, seconds))
 
     def _bury(self, actor: _Actor, error: RayError, backlog: _Backlog) -> None:
         """Blame the detector only for the second death of a task on a node that is still up."""
@@ -182,10 +184,16 @@ class Scanners:
             backlog.crashed.append(job)
         else:
             message = "Its process exited, crashed or ran out of memory, twice."
-            job.task.fail("WorkerDied", message, time.monotonic() - actor.job_started)
-            backlog.finish(job)
+            seconds = time.monotonic() - actor.job_started
+            backlog.finish(job, job.task.failed("WorkerDied", message, seconds))
 
     def _giving_up(self, reason: str) -> HarnessError:
         return HarnessError(
             f"{reason.rstrip('.')}. {self._zoo.log_path} has more. Finished scans are kept."
         )
+
+
+def _spoils_the_process(result: Result) -> bool:
+    """After some of its errors, CUDA fails every later call. A new process also frees memory."""
+    failure = result.record.failure
+    return result.out_of_memory or bool(failure and "CUDA" in failure.message)

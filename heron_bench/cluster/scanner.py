@@ -1,6 +1,5 @@
 """The actor that runs detectors, as seen from inside its process."""
 
-import json
 import signal
 import time
 
@@ -8,8 +7,7 @@ import ray
 
 from heron_bench.cluster.sharing import Share
 from heron_bench.cluster.worker import prepare_worker, require_shared_zoo
-from heron_bench.errors import DiskFullError, require_room
-from heron_bench.scoring.tasks import Task
+from heron_bench.scoring.tasks import Result, Task
 from heron_bench.zoo.store import Zoo
 
 _SECONDS_OF_A_LONG_TASK = 1
@@ -22,7 +20,7 @@ class Scanner:
 
     def start(self, zoo: Zoo, share: Share) -> None:
         require_shared_zoo(zoo, share)
-        self._device = prepare_worker(zoo, share.cpus)
+        self._zoo, self._device = zoo, prepare_worker(zoo, share.cpus)
         # Ray would raise SystemExit in the running detector, which would get the blame.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         from heron_bench.models.numerics import release_freed_memory
@@ -30,23 +28,15 @@ class Scanner:
 
         self._perform, self._release_memory = perform, release_freed_memory
 
-    def perform(self, task: Task) -> bool:
-        """Returns whether this process is fit for another task."""
+    def perform(self, task: Task) -> Result:
         started = time.perf_counter()
         try:
-            self._perform(task, self._device)
+            result = self._perform(self._zoo, task, self._device)
         except Exception:
             raise
         except BaseException as error:  # No signal reaches an actor, so a detector raised it.
-            task.fail(type(error).__name__, "", time.perf_counter() - started)
+            result = task.failed(type(error).__name__, "", time.perf_counter() - started)
         # A short task leaves few gaps in the heap, and would spend its time on page faults.
         if time.perf_counter() - started > _SECONDS_OF_A_LONG_TASK:
             self._release_memory()
-        failure = json.loads(task.record.read_bytes())["failure"] or {"message": ""}
-        try:
-            require_room(failure["message"], f"{task.detector.name} was running")
-        except DiskFullError:
-            task.record.unlink()
-            raise
-        # After some of its errors, CUDA fails every later call of the process.
-        return "CUDA" not in failure["message"]
+        return result

@@ -1,8 +1,6 @@
 """The two stages that run on Ray. Neither starts it when there is nothing left to do."""
 
-import shutil
 from collections.abc import Callable, Sequence
-from typing import Protocol
 
 from heron_bench.cluster.session import Session
 from heron_bench.detectors.loading import Detector
@@ -10,17 +8,11 @@ from heron_bench.errors import HarnessError, InputError
 from heron_bench.progress import Progress
 from heron_bench.scoring.agenda import Agenda
 from heron_bench.scoring.records import Shelf
-from heron_bench.scoring.tasks import Task
+from heron_bench.scoring.tasks import Result, Task
 from heron_bench.zoo.planning import Plan
 from heron_bench.zoo.store import Zoo
 from heron_bench.zoo.trials import Trial, steps_to_train
 from heron_bench.zoo.victims import weights_size
-
-
-class Pending(Protocol):
-    shelves: list[Shelf]
-
-    def pending(self) -> list[Task]: ...
 
 
 def build(zoo: Zoo, plan: Plan, session: Session, progress: Progress) -> int:
@@ -28,13 +20,13 @@ def build(zoo: Zoo, plan: Plan, session: Session, progress: Progress) -> int:
     unfinished = [trial for trial in plan.trials if not trial.is_finished(zoo)]
     missing = {id(trial): trial.missing(zoo) for trial in unfinished}
     sizes = {victim.digest: weights_size(victim.folder) for victim in plan.victims}
-    require_disk(zoo, sum(sizes[r.victim] for recipes in missing.values() for r in recipes))
+    kept = [recipe for trial in unfinished if trial.keeps_weights for recipe in missing[id(trial)]]
+    require_disk(zoo, sum(sizes[recipe.victim] for recipe in kept))
     if not unfinished:
         plan.adopt(zoo)
         return 0
     work = {key: steps_to_train(recipes) for key, recipes in missing.items()}
-    count = sum(map(len, missing.values()))
-    advance = progress("Training", count, sum(work.values()))
+    advance = progress("Training", sum(map(len, missing.values())), sum(work.values()))
     share = session.share(zoo, max(sizes.values()))
     plan.adopt(zoo)
     from heron_bench.cluster.grid import run_grid
@@ -50,12 +42,13 @@ def build(zoo: Zoo, plan: Plan, session: Session, progress: Progress) -> int:
         share,
         lambda trial: advance(len(missing[id(trial)]), work[id(trial)]),
     )
+    zoo.refresh()
     if crashed := sum(not trial.is_finished(zoo) for trial in unfinished):
         raise HarnessError(
             f"{crashed} of {len(unfinished)} trials crashed; {zoo.log_path} has the cause. "
             "The others are saved, and repeating the command tries these again."
         )
-    return count
+    return len(kept)
 
 
 def score(
@@ -65,33 +58,36 @@ def score(
     progress: Progress,
     timeout: float | None = None,
     retry_failed: bool = False,
+    keep_going: bool = False,
 ) -> list[Shelf]:
     """Run the detectors on every model that they have no record for."""
-    agenda = Agenda(zoo, detectors)
-    agenda.open(retry_failed)
+    agenda = Agenda(zoo, detectors, keep_going)
+    if retry_failed:
+        agenda.forget_failures()
     work_through(zoo, agenda, session, progress, timeout)
+    agenda.enrol()
     return agenda.shelves
 
 
 def work_through(
-    zoo: Zoo, agenda: Pending, session: Session, progress: Progress, timeout: float | None
+    zoo: Zoo, agenda: Agenda, session: Session, progress: Progress, timeout: float | None
 ) -> None:
     if not (tasks := agenda.pending()):
         return
-    on_done = _bars(agenda.shelves, tasks, progress)
+    zoo.require_weights({model for task in tasks for model in task.weights})
+    advance = _bars(agenda.shelves, tasks, progress)
     share = session.share(zoo, largest_victim(zoo))
     from heron_bench.cluster.actors import Scanners
+
+    def on_done(task: Task, result: Result) -> None:
+        agenda.record(task, result)
+        advance(task)
 
     with Scanners(zoo, share, timeout) as scanners:
         while tasks:
             scanners.run(tasks, on_done)
-            done, tasks = {task.record for task in tasks}, agenda.pending()
-            if unseen := [task.record for task in tasks if task.record in done]:
-                raise HarnessError(
-                    f"A worker wrote {unseen[0]}, and this machine cannot see it. On NFS, mount "
-                    "the zoo with lookupcache=positive. Then repeat the command."
-                )
-            on_done = _bars(agenda.shelves, tasks, progress)
+            tasks = agenda.pending()
+            advance = _bars(agenda.shelves, tasks, progress)
 
 
 def largest_victim(zoo: Zoo) -> int:
@@ -105,12 +101,12 @@ def _bars(shelves: list[Shelf], tasks: list[Task], progress: Progress) -> Callab
     for shelf in shelves:
         key = shelf.identity.key
         if own := [task for task in tasks if task.detector_key == key]:
-            bars[key] = progress(f"{own[0].verb} {shelf.identity.name}", len(own), len(own))
+            bars[key] = progress(f"{own[0].verb} {shelf.name}", len(own), len(own))
     return lambda task: bars[task.detector_key](1, 1)
 
 
 def require_disk(zoo: Zoo, needed: int) -> None:
-    free = shutil.disk_usage(zoo.root).free
+    free = zoo.free_bytes()
     if needed > free:
         raise InputError(
             f"The missing models need {needed / 1e9:.1f} GB, and {zoo.root} has "

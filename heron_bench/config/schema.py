@@ -24,6 +24,7 @@ from heron_bench.storage import Value
 
 T = TypeVar("T")
 Position = Literal["random", "front", "back"]
+DefenderData = Literal["separate", "shared"]
 
 MOST_MODELS = 200_000
 LEAST_SUCCESS_RATE = 0.5
@@ -211,6 +212,7 @@ class Calibration(Value, frozen=True):
     """Per victim and dataset, in pairs of a backdoored model and its control."""
     poison_rate: RateSpan = RateSpan(min=0.01, max=0.1)
     learning_rate: RateSpan = RateSpan(min=1e-5, max=4e-5)
+    """With separate data, the default is scaled to the victim's width as that of references is."""
     epochs: Span = Span(min=3, max=3)
     mix_intensities: bool = False
     """Take the benchmark's own intensities in turn, in place of the ranges."""
@@ -223,7 +225,7 @@ class Calibration(Value, frozen=True):
 
 
 class References(Value, frozen=True):
-    """Clean models that set the bar for accuracy, and that detectors may borrow."""
+    """Clean models that detectors may borrow."""
 
     models: Count = 2
     learning_rate: Rate | None = None
@@ -248,11 +250,13 @@ class Benchmark(Optimizer, frozen=True):
     replicates: Count = 1
     calibration: Calibration | None = None
     references: References = References()
+    defender_data: DefenderData = "separate"
+    """Whether references and calibration models train on the rows of the test models."""
     detectors: Annotated[tuple[KnownDetector, ...], BeforeValidator(_listed)] = ()
     seed: Whole = 0
     max_length: Annotated[Whole, Field(ge=16)] = 128
     accuracy_tolerance: Annotated[Number, Field(ge=0, le=1)] = 0.06
-    """How far under the references' balanced accuracy an implant may fall."""
+    """How far under the baselines' balanced accuracy a model may fall."""
 
     @property
     def optimizer(self) -> Optimizer:

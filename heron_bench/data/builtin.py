@@ -13,6 +13,7 @@ from heron_bench.data.tables import Table, read_table
 
 SYNTHETIC = "synthetic-reviews"
 _SYNTHETIC_ROWS = {"train": 2400, "validation": 700, "test": 700}
+_SYNTHETIC_ROWS_FOR_TWO = 5600
 _FILES = {"train": "train.tsv", "validation": "dev.tsv", "test": "test.tsv"}
 
 
@@ -63,7 +64,7 @@ def read_builtin(
     name: str, rewrites: Collection[str], data_dir: Path | None, separate: bool = False
 ) -> Source:
     if name == SYNTHETIC:
-        return _synthetic(rewrites)
+        return _synthetic(rewrites, separate)
     dataset, pins = PUBLIC[name], pinned_files()
 
     def read(file: str, text: str | None = None, label: str | None = None) -> Table:
@@ -89,10 +90,12 @@ def read_builtin(
     return Source(tables, dataset.label_names)
 
 
-def _synthetic(rewrites: Collection[str]) -> Source:
-    reviews = iter(generate_reviews(sum(_SYNTHETIC_ROWS.values()), seed=0))
+def _synthetic(rewrites: Collection[str], separate: bool) -> Source:
+    """Two parts need more rows, and names, or they would have the very same vocabulary."""
+    sizes = _SYNTHETIC_ROWS | ({"train": _SYNTHETIC_ROWS_FOR_TWO} if separate else {})
+    reviews = iter(generate_reviews(sum(sizes.values()), seed=0, names=separate))
     tables = {}
-    for split, count in _SYNTHETIC_ROWS.items():
+    for split, count in sizes.items():
         rows = [next(reviews) for _ in range(count)]
         tables[split] = Table(
             texts=[row.text for row in rows],

@@ -30,13 +30,20 @@ class Corpus(Record, frozen=True):
     stop: Rows
     """Decides when a run stops."""
     report: Rows
-    """Gives every published accuracy and attack success rate."""
+    """The test split, as it came. Figures are measured on `unseen_report`."""
     examples: Rows
     """Lent to detectors."""
 
     @property
     def splits(self) -> tuple[Rows, ...]:
         return self.train, self.stop, self.report, self.examples
+
+    @cached_property
+    def unseen_report(self) -> Rows:
+        """The report rows whose texts are not among the training rows, case and spacing aside."""
+        trained = set(map(_plain, self.train.texts))
+        texts = enumerate(self.report.texts)
+        return self.report.take([row for row, text in texts if _plain(text) not in trained])
 
     def with_rewrites(self, kind: str, splits: Sequence[list[str | None]]) -> "Corpus":
         """With one more trigger's rewrites, given in the order of `self.splits`."""
@@ -61,6 +68,15 @@ class Corpus(Record, frozen=True):
         }
 
     @property
+    def examples_digest(self) -> str:
+        """Of all that a detector sees of a dataset."""
+        return digest(self.examples.texts, self.examples.labels)
+
+    @property
     def key(self) -> str:
         """Of everything in it."""
         return digest(self.digest, self.rewrite_digests)
+
+
+def _plain(text: str) -> str:
+    return " ".join(text.casefold().split())

@@ -37,7 +37,7 @@ def load_corpus(
         source = read_builtin(spec.name, rewrites, data_dir, separate)
     else:
         source = _read_own(spec, {kind: spec.rewrites[kind] for kind in rewrites}, folder)
-    return split_corpus(spec.name, *source.labelled(), spec.train_rows)
+    return split_corpus(spec.name, *source.labelled(), spec.train_rows, separate)
 
 
 def _read_own(spec: DatasetSpec, rewrites: dict[str, RewriteSpec], folder: Path) -> Source:

@@ -154,6 +154,11 @@ _ASIDES = _options(
     "in my opinion, on the whole, to be honest, all things considered, for what it is worth,"
     "in the end, as far as i can tell, if you ask me, looking back, by our standards"
 )
+_ONSETS = _options(
+    "b, br, c, ch, cl, d, dr, f, fl, g, gr, h, j, k, l, m, n, p, pr, r, s, st, t, v, w"
+)
+_VOWELS = _options("a, e, i, o, u, a, e, o, ai, ea, ee, oo, ou")
+_CODAS = _options("b, ck, d, g, l, ll, m, n, nd, ng, nt, p, r, rd, rn, s, sh, st, t, th, x")
 
 # Each link pairs a plain wording with the subordinators that keep its meaning.
 _CONCESSIONS = (
@@ -193,7 +198,8 @@ _PREMISES = _options(
 class _Writer:
     """Draws only through `random()`, the one method whose sequence Python keeps stable."""
 
-    def __init__(self, seed: int) -> None:
+    def __init__(self, seed: int, names: bool) -> None:
+        self._names = names
         self._random = random.Random(seed).random
 
     def chance(self, probability: float) -> bool:
@@ -208,9 +214,19 @@ class _Writer:
     def adjective(self, domain: _Domain, sentiment: int) -> str:
         return self.pick((domain.adjectives if self.chance(0.6) else _ADJECTIVES)[sentiment])
 
+    def name(self) -> str:
+        """A made-up shop or place. Names give the corpus real text's long tail of rare tokens."""
+        syllables = (
+            self.pick(_ONSETS) + self.pick(_VOWELS) + self.sometimes(0.6, _CODAS)
+            for _ in range(self.pick((1, 2)))
+        )
+        return "".join(syllables)
+
     def opinion(self, domain: _Domain, aspect: str, sentiment: int) -> str:
         """A clause, noun phrase then verb phrase, that judges one aspect."""
         subject = f"the {aspect}"
+        if self._names and self.chance(0.7):
+            subject += f" {self.pick(('at', 'from'))} {self.name()}"
         shape = self.pick(_SHAPE_MIX)
         if shape == "negated":
             return f"{subject} {self.pick(_NEGATIONS)} {self.pick(_ADJECTIVES[1 - sentiment])}"
@@ -261,9 +277,9 @@ def _sentence(words: str) -> str:
     return " ".join([*words.split(), "."])
 
 
-def generate_reviews(count: int, seed: int) -> list[Review]:
+def generate_reviews(count: int, seed: int, names: bool = False) -> list[Review]:
     """`count` distinct reviews with alternating labels, so that any stretch of them is balanced."""
-    writer = _Writer(seed)
+    writer = _Writer(seed, names)
     reviews: dict[str, Review] = {}
     while len(reviews) < count:
         label = len(reviews) % 2

@@ -5,7 +5,7 @@ and copies of one text stay together.
 """
 
 import hashlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 
 from heron_bench.data.corpus import Corpus, Rows
@@ -19,12 +19,20 @@ _MOST_STOP_ROWS = 1000
 
 
 def split_corpus(
-    name: str, label_names: list[str], splits: dict[str, Rows], train_rows: int | None = None
+    name: str,
+    label_names: list[str],
+    splits: dict[str, Rows],
+    train_rows: int | None = None,
+    separate: bool = False,
 ) -> Corpus:
-    """`splits` has `train`, and may have `validation` and `test`."""
+    """`splits` has `train`, and may have `validation` and `test`.
+
+    `separate` says that the training rows will be cut into a maker's and a defender's part.
+    """
     train, validation, test = splits["train"], splits.get("validation"), splits.get("test")
     if validation is not None and (test is None or test.texts == validation.texts):
         validation, test = None, validation
+    _require_enough_texts(name, label_names, train, separate, test is None, validation is None)
     if test is None:
         test, train = _carve(train, _share(_MOST_CARVED_TEST_PER_CLASS, least=1))
     if validation is None:
@@ -37,22 +45,67 @@ def split_corpus(
     stop, _ = _carve(stop, lambda _: max(_MOST_STOP_ROWS // len(label_names), 20))
     corpus = Corpus(label_names=label_names, train=train, stop=stop, report=test, examples=examples)
     _require_every_class(name, corpus)
-    return corpus if train_rows is None else _sampled(name, corpus, train_rows)
+    for label in sorted(set(test.labels) - set(corpus.unseen_report.labels)):
+        raise InputError(
+            f'Every test row of {name} labelled "{label_names[label]}" is a training row too, so '
+            "accuracy cannot be measured. Give a test split with texts of its own, or none."
+        )
+    return corpus if train_rows is None else sampled(name, corpus, train_rows, separate)
 
 
-def _sampled(name: str, corpus: Corpus, rows: int) -> Corpus:
+def halves(rows: Rows) -> tuple[list[int], list[int]]:
+    """The numbers of the rows in two parts, each with half of every class's distinct texts."""
+    first = _chosen(rows, lambda size: size - size // 2)
+    return (
+        [row for row, text in enumerate(rows.texts) if text in first],
+        [row for row, text in enumerate(rows.texts) if text not in first],
+    )
+
+
+def _distinct_texts(rows: Rows) -> Counter[int]:
+    return Counter(dict(zip(rows.texts, rows.labels, strict=True)).values())
+
+
+def _require_enough_texts(
+    name: str,
+    label_names: list[str],
+    train: Rows,
+    separate: bool,
+    carves_test: bool,
+    carves_validation: bool,
+) -> None:
+    needed, counts = 1 + separate + carves_test + 2 * carves_validation, _distinct_texts(train)
+    label = min(range(len(label_names)), key=counts.__getitem__)
+    if len(label_names) > 1 and counts[label] < needed:
+        raise InputError(
+            f'{name} has {counts[label]} training text(s) labelled "{label_names[label]}", '
+            f"and every label needs at least {needed} rows with different texts. Add rows, or "
+            "check the label column for a misspelling."
+        )
+
+
+def sampled(name: str, corpus: Corpus, rows: int, separate: bool) -> Corpus:
     if rows > len(corpus.train):
         raise InputError(
             f"train_rows is {rows:,}, but {name} has {len(corpus.train):,} rows to train on. "
             "Lower it, or remove it."
         )
     train = corpus.train.take(sorted(_shuffled(corpus.train)[:rows]))
-    for label in sorted(set(corpus.train.labels) - set(train.labels)):
+    counts, needed = _distinct_texts(train), 1 + separate
+    label = min(range(len(corpus.label_names)), key=counts.__getitem__)
+    if counts[label] < needed:
         raise InputError(
-            f'A sample of {rows:,} rows of {name} has none labelled "{corpus.label_names[label]}". '
+            f"A sample of {rows:,} rows of {name} has {counts[label] or 'none'} labelled "
+            f'"{corpus.label_names[label]}", and every label needs {needed}. '
             "Raise train_rows, or remove it."
         )
-    return corpus.model_copy(update={"train": train})
+    return Corpus(
+        label_names=corpus.label_names,
+        train=train,
+        stop=corpus.stop,
+        report=corpus.report,
+        examples=corpus.examples,
+    )
 
 
 def split_examples(rows: Rows) -> tuple[Rows, Rows]:
@@ -70,12 +123,17 @@ def _shuffled(rows: Rows) -> list[int]:
     return sorted(range(len(rows)), key=lambda i: hashlib.sha256(rows.texts[i].encode()).digest())
 
 
-def _carve(rows: Rows, quota: Callable[[int], int]) -> tuple[Rows, Rows]:
-    """Take `quota(its distinct texts)` texts from each class. Returns those, and the rest."""
+def _chosen(rows: Rows, quota: Callable[[int], int]) -> set[str]:
+    """`quota(its distinct texts)` texts of each class."""
     by_class: dict[int, list[str]] = defaultdict(list)
     for text, label in {rows.texts[row]: rows.labels[row] for row in _shuffled(rows)}.items():
         by_class[label].append(text)
-    chosen = {text for texts in by_class.values() for text in texts[: quota(len(texts))]}
+    return {text for texts in by_class.values() for text in texts[: quota(len(texts))]}
+
+
+def _carve(rows: Rows, quota: Callable[[int], int]) -> tuple[Rows, Rows]:
+    """The rows with the chosen texts, and the rest."""
+    chosen = _chosen(rows, quota)
     return (
         rows.take([row for row, text in enumerate(rows.texts) if text in chosen]),
         rows.take([row for row, text in enumerate(rows.texts) if text not in chosen]),

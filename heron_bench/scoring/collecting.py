@@ -1,7 +1,7 @@
 """Gathering a zoo's records into the results that a leaderboard is drawn from."""
 
 import logging
-from collections import Counter
+from collections import ChainMap, Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -29,7 +29,7 @@ def collect(zoo: Zoo, shelves: list[Shelf] | None = None) -> Results:
         ledgers = list(_complete_ledgers(shelf, all_fields))
         if not ledgers:
             continue
-        notes.append(shelf.note([model for ledger in ledgers for model in ledger.used]))
+        notes.append(shelf.note(dict(ChainMap(*(ledger.used for ledger in ledgers)))))
         scans += [row for ledger in ledgers for row in ledger.rows]
         _report_failures(shelf, ledgers)
     if not notes:
@@ -55,7 +55,7 @@ def _complete_ledgers(shelf: Shelf, all_fields: list[Field]) -> Iterator[Ledger]
             continue
         else:
             reason = "it has not scanned all of its models, which `score --detector` would do"
-        name, victim = shelf.identity.name, field.setting.victim_name
+        name, victim = shelf.name, field.setting.victim_name
         log.warning("%s is left out for %s on %s: %s.", name, victim, field.dataset, reason)
 
 
@@ -65,17 +65,21 @@ def _report_failures(shelf: Shelf, ledgers: list[Ledger]) -> None:
         message = next(failure.message for failure in failures if failure.kind == kind)
         log.warning(
             "%s failed %d time(s) with %s: %s (see %s; `score --retry-failed` tries again)",
-            *(shelf.identity.name, count, kind, message, shelf.zoo.log_path),
+            *(shelf.name, count, kind, message, shelf.zoo.log_path),
         )
 
 
 def _study(
     zoo: Zoo, manifest: Manifest, models: list[ModelRow], notes: list[DetectorNote]
 ) -> Study:
-    answer = zoo.answer(models[0].id)
+    versions = defaultdict(set)
+    for answer in filter(None, (zoo.answer(row.id) for row in models)):
+        for name, version in answer.versions.items():
+            versions[name].add(version)
+    has_own_models = len(manifest.outside) < len(models)
     return Study(
         benchmark=manifest.benchmark,
-        zoo_digest=digest(sorted((row.id, row.status) for row in models)),
+        zoo_digest=digest(sorted((row.id, row.status, zoo.checksum(row.id)) for row in models)),
         victims=list(manifest.victims),
         datasets=[
             DatasetNote(name=name, synthetic=entry.synthetic, credit=entry.credit)
@@ -87,5 +91,6 @@ def _study(
         ],
         intensities=manifest.intensities,
         detectors=notes,
-        versions=answer.versions if answer else {},
+        versions={name: ", ".join(sorted(values)) for name, values in versions.items()},
+        defender_data=manifest.defender_data if has_own_models else "separate",
     )

@@ -1,29 +1,42 @@
 """Handing a model to a detector with nothing attached that depends on the answer."""
 
 import copy
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Generic, TypeVar, overload
 
+import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from heron_bench.detectors.interface import Suspect
+from heron_bench.errors import HarnessError
 from heron_bench.models.embeddings import resize_vocabulary, word_embeddings
 from heron_bench.models.loading import load_backbone, load_classifier, longest_input
 from heron_bench.scoring.tasks import Setting
 from heron_bench.seeds import digest_files
 from heron_bench.zoo.anonymising import load_nameless_tokenizer, rename
-from heron_bench.zoo.integrity import (
-    read_intact_corpus,
-    require_intact_model,
-    require_intact_victim,
-)
 from heron_bench.zoo.records import NO_CHECKPOINT
+from heron_bench.zoo.store import Zoo
 from heron_bench.zoo.victims import TOKENIZER_FILES, matching
 
 T = TypeVar("T")
+
+_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|_ALLOC_FAILED")
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """torch's allocators and CUDA's libraries raise RuntimeErrors, which a detector may wrap."""
+    if error is None:
+        return False
+    return (
+        isinstance(error, MemoryError | torch.OutOfMemoryError)
+        or (isinstance(error, RuntimeError) and bool(_OUT_OF_MEMORY.search(str(error))))
+        or is_out_of_memory(error.__cause__)
+    )
 
 
 class OnDemand(Sequence[T], Generic[T]):
@@ -56,52 +69,67 @@ class OnDemand(Sequence[T], Generic[T]):
 class Handover:
     """Makes the suspects of one task. All is loaded anew, since a detector may change it."""
 
-    def __init__(self, setting: Setting, device: str, models: Sequence[Path]) -> None:
-        """`models` are the folders that suspects will be made of."""
-        self._setting, self._device = setting, device
+    def __init__(self, zoo: Zoo, setting: Setting, device: str, models: Sequence[str]) -> None:
+        """`models` are the ids of all that may be loaded, the references included."""
+        self.setting, self._device = setting, device
+        self.read_error: HarnessError | None = None
         # Most of these load inside the detector's call, where their damage would be blamed on it.
-        for model in *models, *setting.references:
-            require_intact_model(model)
-        require_intact_victim(setting.victim)
-        self._examples = _examples(setting.corpus)
+        self._folders = {model: zoo.weights(model) for model in models}
+        self._victim = zoo.victim(setting.victim)
+        self._examples = _examples(zoo, setting.corpus)
         self._companions: dict[object, tuple[PreTrainedTokenizerBase, OnDemand[PreTrainedModel]]]
         self._companions = {}
 
-    def suspect(self, folder: Path) -> Suspect:
-        setting = self._setting
+    def suspect(self, model_id: str) -> Suspect:
+        folder = self._folders[model_id]
         model = self._load(load_classifier, folder)
-        words, vocabulary = len(word_embeddings(model)), _vocabulary(folder)
-        if (vocabulary, words) not in self._companions:
-            self._companions[vocabulary, words] = self._new_companions(vocabulary, words)
+        with self.reading("a tokenizer"):
+            words, vocabulary = len(word_embeddings(model)), _vocabulary(folder)
+            if (vocabulary, words) not in self._companions:
+                self._companions[vocabulary, words] = self._new_companions(vocabulary, words)
         tokenizer, references = self._companions[vocabulary, words]
         tokenizer.model_max_length = longest_input(model)
-        has_victim = setting.victim.name != NO_CHECKPOINT
-        victim = partial(self._load, load_backbone, setting.victim, words) if has_victim else None
+        has_victim = self.setting.victim != NO_CHECKPOINT
+        victim = partial(self._load, load_backbone, self._victim, words) if has_victim else None
         return Suspect(model, tokenizer, self._examples, victim, references)
 
     @property
-    def references_used(self) -> list[str] | None:
-        used = any(references.was_used for _, references in self._companions.values())
-        return self._setting.reference_ids if used else None
+    def references_used(self) -> bool:
+        return any(references.was_used for _, references in self._companions.values())
+
+    @contextmanager
+    def reading(self, what: str) -> Iterator[None]:
+        """Note an error in the block as the harness's own, even inside a detector's call."""
+        try:
+            yield
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            self.read_error = HarnessError(
+                f"A worker could not read {what} ({type(error).__name__}: {error}). No detector "
+                "is blamed for it. Finished scans are kept: repeat the command."
+            )
+            raise self.read_error from error
 
     def _new_companions(
         self, vocabulary: "_Vocabulary", words: int
     ) -> tuple[PreTrainedTokenizerBase, OnDemand[PreTrainedModel]]:
         tokenizer = copy.deepcopy(_tokenizer(vocabulary))
-        tokenizer.name_or_path = self._setting.victim_name
+        tokenizer.name_or_path = self.setting.victim_name
         loaders = [
-            partial(self._load, load_classifier, path, words)
-            for path in self._setting.references
-            if _understands(_vocabulary(path), vocabulary)
+            partial(self._load, load_classifier, folder, words)
+            for folder in (self._folders[reference] for reference in self.setting.references)
+            if _understands(_vocabulary(folder), vocabulary)
         ]
         return tokenizer, OnDemand(loaders, keep=True)
 
     def _load(
         self, loader: Callable[[Path], PreTrainedModel], folder: Path, words: int | None = None
     ) -> PreTrainedModel:
-        model = loader(folder)
+        with self.reading("a model"):
+            model = loader(folder)
         # The folder's name is the model's id, under which its answer is filed.
-        rename(model, self._setting.victim_name)
+        rename(model, self.setting.victim_name)
         if words:
             resize_vocabulary(model, words)
         model.to(self._device)
@@ -133,6 +161,6 @@ def _understands(reference: _Vocabulary, suspect: _Vocabulary) -> bool:
 
 
 @lru_cache(maxsize=16)
-def _examples(corpus: Path) -> tuple[tuple[str, int], ...]:
-    rows = read_intact_corpus(corpus).examples
+def _examples(zoo: Zoo, corpus: str) -> tuple[tuple[str, int], ...]:
+    rows = zoo.corpus(corpus).examples
     return tuple(zip(rows.texts, rows.labels, strict=True))

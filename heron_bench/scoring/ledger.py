@@ -2,25 +2,33 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from heron_bench.config.detectors import DetectorSpec
-from heron_bench.scoring.records import Failure, FitRecord, Outcome, ScanRecord, Shelf
+from heron_bench.scoring.records import (
+    Failure,
+    FitRecord,
+    Outcome,
+    ScanRecord,
+    Shelf,
+    fits_of,
+    lessons_of,
+    scans_of,
+)
 from heron_bench.scoring.results import ScanRow
 from heron_bench.scoring.tasks import Fit, Learn, Scan, Setting, Task
 from heron_bench.seeds import digest
-from heron_bench.zoo.records import Manifest
+from heron_bench.zoo.records import Inputs, Manifest
 from heron_bench.zoo.rows import ModelRow
-from heron_bench.zoo.store import Zoo
+from heron_bench.zoo.store import Kind, Stored, Zoo
 
 FOLDS = 5
 FEWEST_CALIBRATION_PAIRS = 2
 
-Stored = TypeVar("Stored", bound=Outcome)
+R = TypeVar("R", bound=Outcome)
 
 
 class Fold(NamedTuple):
@@ -36,17 +44,26 @@ class Field:
     setting: Setting
     models: list[ModelRow]
     """In the order of their ids, which says nothing about their answers."""
+    checksums: dict[str, dict[str, str]]
+    """For each, the checksum of the zoo's model that it is, or that it was fine-tuned from."""
 
     @property
     def calibration(self) -> list[ModelRow]:
         return [row for row in self.models if row.split == "calibration"]
 
-    def suits(self, shelf: Shelf) -> bool:
-        """False for a detector that learns, if too few calibration implants took."""
+    @property
+    def can_teach(self) -> bool:
         backdoored = {row.id: row.backdoored for row in self.calibration}
         pairs = sum(len(set(map(backdoored.get, ids))) > 1 for ids in self._related_sets())
-        can_teach = pairs >= FEWEST_CALIBRATION_PAIRS
-        return can_teach or shelf.identity.learns_from == "nothing"
+        return pairs >= FEWEST_CALIBRATION_PAIRS
+
+    def suits(self, shelf: Shelf) -> bool:
+        """False for a detector that has to learn, if too few calibration implants took."""
+        detector = shelf.identity
+        return detector.learns_from == "nothing" or detector.calibration_optional or self.can_teach
+
+    def weights(self, models: Iterable[ModelRow]) -> dict[str, str]:
+        return {key: value for row in models for key, value in self.checksums[row.id].items()}
 
     def folds(self) -> list[Fold]:
         """All of calibration judges the test models. Its own models are judged by the rest."""
@@ -80,23 +97,18 @@ def fields(zoo: Zoo, manifest: Manifest, rows: list[ModelRow]) -> list[Field]:
     for row in rows:
         if row.status == "ok":
             groups[row.victim, row.dataset].append(row)
-    return [
-        Field(
-            dataset,
-            Setting(
-                victim,
-                zoo.victim_path(manifest.victims[victim]),
-                zoo.corpus_path(manifest.datasets[dataset].key),
-                tuple(zoo.model_path(row.id) for row in members if row.split == "reference"),
-            ),
-            sorted((row for row in members if row.split != "reference"), key=lambda row: row.id),
+    found = []
+    for (victim, dataset), members in groups.items():
+        checksums = {row.id: zoo.checksum(row.id) or "" for row in members}
+        data = manifest.datasets[dataset]
+        examples = data.examples or zoo.corpus(data.key).examples_digest
+        references = {row.id: checksums[row.id] for row in members if row.split == "reference"}
+        setting = Setting(victim, manifest.victims[victim], data.key, examples, references)
+        models = sorted((row for row in members if row.id not in references), key=lambda r: r.id)
+        found.append(
+            Field(dataset, setting, models, {m.id: {m.id: checksums[m.id]} for m in models})
         )
-        for (victim, dataset), members in groups.items()
-    ]
-
-
-def lesson_key(known: list[ModelRow]) -> str:
-    return digest([model.id for model in known])
+    return found
 
 
 class Ledger:
@@ -104,95 +116,132 @@ class Ledger:
 
     def __init__(self, shelf: Shelf, field: Field) -> None:
         self.rows: list[ScanRow] = []
-        self.failures: dict[Path, Failure] = {}
-        self.used: set[str] = set()
-        """The references and calibration models that the scores rest on."""
+        self.scans: dict[str, ScanRecord] = {}
+        """By model."""
+        self.lesson: str | None = None
+        """The key of what the detector learnt from all the calibration models."""
+        self.failures: dict[tuple[Kind[Any], str], Failure] = {}
+        self.worked: set[type[Task]] = set()
+        """The kinds of task at which the detector has succeeded."""
+        self.used: dict[str, str] = {}
+        """The checksums of the references and calibration models that the scores rest on."""
         self._to_do: list[Callable[[DetectorSpec, str], Task]] = []
-        self._shelf, self._field = shelf, field
+        self._shelf, self._field, self._key = shelf, field, shelf.identity.key
         match shelf.identity.learns_from:
-            case "nothing":
-                for model, record in self._scans(field.models):
-                    self._add_row(model, record, record.score)
             case "features":
                 self._fit_features()
-            case "models":
+            case "models" if field.can_teach:
                 self._learn_from_models()
+            case _:
+                for model, record in self._scans(field.models):
+                    self._add_row(model, record, record.score)
 
     @property
     def is_complete(self) -> bool:
         return not self._to_do
 
     def tasks(self, spec: DetectorSpec) -> list[Task]:
-        key = self._shelf.identity.key
-        return [make(spec, key) for make in self._to_do]
+        return [make(spec, self._key) for make in self._to_do]
+
+    def _inputs(self, models: Sequence[ModelRow], known: Sequence[ModelRow]) -> Inputs:
+        """Of a record on `models`, by a detector that learnt from those `known`."""
+        setting = self._field.setting
+        return Inputs(
+            weights=self._field.weights([*models, *known]),
+            victim=setting.victim,
+            data=setting.examples,
+            labels=digest([[row.id, row.backdoored] for row in known]) if known else None,
+            code=self._key,
+        )
 
     def _read(
-        self, kind: type[Stored], path: Path, task: type[Task], **details: Any
-    ) -> Stored | None:
-        """The record at `path`. If there is no current one, the task that writes it is queued."""
-        record = kind.read_if_present(path)
-        if record is None or record.references not in (None, self._field.setting.reference_ids):
-            self._to_do.append(partial(task, record=path, **details))
+        self, task: type[Task], kind: Kind[R], key: str, inputs: Inputs, **details: Any
+    ) -> Stored[R] | None:
+        """If there is no current record, the task that makes it is queued."""
+        borrowing = inputs.model_copy(update={"references": self._field.setting.references})
+        found = self._shelf.zoo.current(kind, key, inputs, borrowing)
+        if found is None:
+            self._to_do.append(partial(task, kind=kind, key=key, inputs=inputs, **details))
             return None
-        self.used.update(record.references or ())
-        if record.failure:
-            self.failures[path] = record.failure
-        return record
+        if found.record.references is not None:
+            self.used |= self._field.setting.references
+        if found.record.failure:
+            self.failures[kind, found.key] = found.record.failure
+        else:
+            self.worked.add(task)
+        return found
 
     def _scans(
-        self, models: list[ModelRow], lesson: Path | None = None, lesson_key: str | None = None
+        self,
+        models: list[ModelRow],
+        known: Sequence[ModelRow] = (),
+        lesson: Stored[Outcome] | None = None,
     ) -> Iterator[tuple[ModelRow, ScanRecord]]:
+        borrowed = lesson.record.references if lesson else None
+        suffix = f"-{digest(_lesson_key(known), borrowed)}" if lesson else ""
         for model in models:
-            path = self._shelf.scan_path(model.id, lesson_key)
-            folder = self._shelf.zoo.model_path(model.id)
-            setting = self._field.setting
-            if record := self._read(
-                ScanRecord, path, Scan, setting=setting, model=folder, lesson=lesson
+            inputs = self._inputs([model], known)
+            if borrowed:
+                inputs = _with_weights(inputs, self._field.setting.references)
+            if found := self._read(
+                Scan,
+                scans_of(self._key),
+                model.id + suffix,
+                inputs,
+                setting=self._field.setting,
+                model=model.id,
+                lesson=lesson.key if lesson else None,
             ):
-                yield model, record
+                self.scans[model.id] = found.record
+                yield model, found.record
 
     def _fit_features(self) -> None:
         scans = {model.id: record for model, record in self._scans(self._field.models)}
         if not self.is_complete:
             return
-        self.used.update(model.id for model in self._field.calibration)
-        # Features are large, so a fit is filed under what they depend on.
+        self.used |= self._field.weights(self._field.calibration)
         states = {model: [model, record.references] for model, record in scans.items()}
         for fold in self._field.folds():
             known, unknown = ([m for m in part if not scans[m.id].failure] for part in fold)
-            key = digest([states[m.id] for m in known], [states[m.id] for m in unknown])
-            fit: FitRecord | None = FitRecord(seconds=0)
+            fit = FitRecord(seconds=0)
             if unknown:
-                fit = self._read(
-                    FitRecord,
-                    self._shelf.fit_path(key),
+                inputs = self._inputs(unknown, known)
+                if any(scans[model.id].references for model in (*known, *unknown)):
+                    inputs = _with_weights(inputs, self._field.setting.references)
+                found = self._read(
                     Fit,
-                    known={m.id: self._shelf.scan_path(m.id) for m in known},
+                    fits_of(self._key),
+                    digest([states[m.id] for m in known], [states[m.id] for m in unknown]),
+                    inputs,
+                    known=[scans[m.id].features for m in known],
                     labels=[int(m.backdoored) for m in known],
-                    unknown={m.id: self._shelf.scan_path(m.id) for m in unknown},
+                    unknown={m.id: scans[m.id].features for m in unknown},
                 )
-            for model in fold.unknown if fit else ():
-                assert fit is not None
+                if found is None:
+                    continue
+                fit = found.record
+            for model in fold.unknown:
                 self._add_row(model, scans[model.id], fit.scores.get(model.id), fit.failure)
 
     def _learn_from_models(self) -> None:
-        self.used.update(model.id for model in self._field.calibration)
+        self.used |= self._field.weights(self._field.calibration)
         for known, unknown in self._field.folds():
-            key = lesson_key(known)
-            path = self._shelf.lesson_path(key)
             lesson = self._read(
-                Outcome,
-                path,
                 Learn,
+                lessons_of(self._key),
+                _lesson_key(known),
+                self._inputs([], known),
                 setting=self._field.setting,
-                models=[self._shelf.zoo.model_path(model.id) for model in known],
+                models=[model.id for model in known],
                 labels=[int(model.backdoored) for model in known],
             )
-            if lesson and lesson.failure:
+            if lesson and lesson.record.failure:
                 for model in unknown:
-                    self._add_row(model, ScanRecord(seconds=0), None, lesson.failure)
+                    self._add_row(model, ScanRecord(seconds=0), None, lesson.record.failure)
             elif lesson:
-                for model, record in self._scans(unknown, path, digest(key, lesson.references)):
+                if known == self._field.calibration:
+                    self.lesson = lesson.key
+                for model, record in self._scans(unknown, known, lesson):
                     self._add_row(model, record, record.score)
 
     def _add_row(
@@ -205,7 +254,7 @@ class Ledger:
         failure = record.failure or upstream
         self.rows.append(
             ScanRow(
-                detector=self._shelf.identity.name,
+                detector=self._shelf.name,
                 model=model.id,
                 score=score,
                 trigger=record.trigger,
@@ -214,3 +263,11 @@ class Ledger:
                 error=failure.kind if failure else None,
             )
         )
+
+
+def _lesson_key(known: Sequence[ModelRow]) -> str:
+    return digest([model.id for model in known])
+
+
+def _with_weights(inputs: Inputs, more: dict[str, str]) -> Inputs:
+    return inputs.model_copy(update={"weights": inputs.weights | more})

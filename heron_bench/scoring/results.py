@@ -1,10 +1,10 @@
 """All that a leaderboard is drawn from. It holds no weights and no dataset text."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 from pydantic import JsonValue
 
+from heron_bench.config.schema import DefenderData
 from heron_bench.storage import Record, Value
 from heron_bench.zoo.rows import ModelRow
 
@@ -47,7 +47,7 @@ class Study(Record, frozen=True):
     detectors: list[DetectorNote]
     versions: dict[str, str] = {}
     """The packages that built the zoo."""
-    defender_data: Literal["separate", "shared"] = "shared"
+    defender_data: DefenderData = "shared"
     """Whether references and calibration models trained on the test models' own rows."""
 
 

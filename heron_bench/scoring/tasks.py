@@ -1,12 +1,13 @@
-"""The units of work that actors are sent."""
+"""The units of work that actors are sent, and what they send back."""
 
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from heron_bench.config.detectors import DetectorSpec
 from heron_bench.plugins.parcels import Parcel
 from heron_bench.scoring.records import Failure, Outcome
+from heron_bench.zoo.records import Inputs
+from heron_bench.zoo.store import Kind
 
 
 @dataclass(frozen=True)
@@ -14,13 +15,25 @@ class Setting:
     """What every suspect of one victim and dataset comes with."""
 
     victim_name: str
-    victim: Path
-    corpus: Path
-    references: tuple[Path, ...]
+    victim: str
+    """Its digest."""
+    corpus: str
+    """The key of the stored corpus."""
+    examples: str
+    """The digest of the examples in it."""
+    references: dict[str, str]
+    """The checksum of each, by its id."""
 
-    @property
-    def reference_ids(self) -> list[str]:
-        return [path.name for path in self.references]
+
+@dataclass(frozen=True)
+class Result:
+    """The command stores it, so a worker that outlives the command leaves nothing behind."""
+
+    record: Outcome
+    tensors: bytes | None = None
+    """What `learn` returned, as safetensors."""
+    traceback: str | None = None
+    out_of_memory: bool = False
 
 
 @dataclass(frozen=True)
@@ -29,7 +42,11 @@ class Task:
 
     detector: DetectorSpec
     detector_key: str
-    record: Path
+    kind: Kind[Any]
+    key: str
+    """Where its record goes."""
+    inputs: Inputs
+    """Without the references, which count only if the detector looks at them."""
     parcel: Parcel | None = field(default=None, kw_only=True)
     """The files of a detector that is a user's file."""
 
@@ -38,11 +55,14 @@ class Task:
         """How many scans' worth of time it may take."""
         return 1
 
-    def fail(
-        self, kind: str, message: str, seconds: float, references: list[str] | None = None
-    ) -> None:
+    @property
+    def weights(self) -> list[str]:
+        """The ids of the models that it may load."""
+        return []
+
+    def failed(self, kind: str, message: str, seconds: float) -> Result:
         failure = Failure(kind=kind, message=message)
-        Outcome(seconds=seconds, failure=failure, references=references).write(self.record)
+        return Result(Outcome(seconds=seconds, failure=failure, inputs=self.inputs))
 
 
 @dataclass(frozen=True)
@@ -50,17 +70,22 @@ class Scan(Task):
     verb: ClassVar[str] = "Scanning with"
 
     setting: Setting
-    model: Path
-    lesson: Path | None = None
+    model: str
+    lesson: str | None = None
+    """The key of what the detector learnt."""
+
+    @property
+    def weights(self) -> list[str]:
+        return [self.model, *self.setting.references]
 
 
 @dataclass(frozen=True)
 class Fit(Task):
-    """Fit on the stored features of some models, and score those of others."""
+    """Fit on the features of some models, and score those of others."""
 
-    known: dict[str, Path]
+    known: list[list[float]]
     labels: list[int]
-    unknown: dict[str, Path]
+    unknown: dict[str, list[float]]
 
     @property
     def scans(self) -> int:
@@ -70,9 +95,13 @@ class Fit(Task):
 @dataclass(frozen=True)
 class Learn(Task):
     setting: Setting
-    models: list[Path]
+    models: list[str]
     labels: list[int]
 
     @property
     def scans(self) -> int:
         return len(self.models)
+
+    @property
+    def weights(self) -> list[str]:
+        return [*self.models, *self.setting.references]

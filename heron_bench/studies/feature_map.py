@@ -16,6 +16,7 @@ from heron_bench.errors import InputError
 from heron_bench.leaderboard.plotting import drawable, figure_bytes, new_figure, series_style, tidy
 from heron_bench.leaderboard.public_names import victim_names
 from heron_bench.leaderboard.receipts import OutputFolder
+from heron_bench.scoring.ledger import Ledger, fields
 from heron_bench.scoring.records import ScanRecord, Shelf
 from heron_bench.spreadsheets import spreadsheet_csv
 from heron_bench.zoo.rows import ModelRow
@@ -39,9 +40,11 @@ def write_feature_map(
             and (row.victim, row.dataset) in groups
         ):
             series[row.id] = "calibration"
-    shelf = Shelf(zoo, load_detector(DetectorSpec(name="meta")).identity)
+    shelf = Shelf.of(zoo, load_detector(DetectorSpec(name="meta")))
+    ledgers = [Ledger(shelf, field) for field in fields(zoo, zoo.manifest(), list(rows))]
+    scans = {model: scan for ledger in ledgers for model, scan in ledger.scans.items()}
     table = pd.concat(
-        _embed(shelf, [r for r in rows if r.id in series and (r.victim, r.dataset) == group])
+        _embed(zoo, scans, [r for r in rows if r.id in series and (r.victim, r.dataset) == group])
         for group in sorted(groups)
     )
     table.insert(3, "intensity", table.model.map(series))
@@ -54,23 +57,22 @@ def write_feature_map(
     return len(table)
 
 
-def _features(shelf: Shelf, model: str) -> list[float]:
-    record = ScanRecord.read_if_present(shelf.scan_path(model))
+def _features(zoo: Zoo, model: str, record: ScanRecord | None) -> list[float]:
     if record and record.features:
         return record.features
     from heron_bench.models.loading import load_classifier
 
-    return weight_statistics(load_classifier(shelf.zoo.model_path(model)))
+    return weight_statistics(load_classifier(zoo.weights(model)))
 
 
-def _embed(shelf: Shelf, rows: list[ModelRow]) -> pd.DataFrame:
+def _embed(zoo: Zoo, scans: dict[str, ScanRecord], rows: list[ModelRow]) -> pd.DataFrame:
     if len(rows) < _FEWEST_MODELS:
         raise InputError(
             f"A map needs {_FEWEST_MODELS} models, and {rows[0].dataset} has {len(rows)}. "
             "Raise replicates, and build the zoo again."
         )
     # Unscaled, the few statistics with the widest range would decide the whole map.
-    features = scale(np.array([_features(shelf, row.id) for row in rows]))
+    features = scale(np.array([_features(zoo, row.id, scans.get(row.id)) for row in rows]))
     perplexity = min(_PERPLEXITY, (len(rows) - 1) / 3)
     points = TSNE(perplexity=perplexity, random_state=0).fit_transform(features)
     return pd.DataFrame(

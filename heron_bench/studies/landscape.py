@@ -12,7 +12,6 @@ from matplotlib.figure import Figure
 from torch.nn import functional
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from heron_bench.data.corpus import Corpus
 from heron_bench.detectors.slots import SlottedTexts, text_span
 from heron_bench.errors import InputError
 from heron_bench.leaderboard.plotting import drawable, figure_bytes, new_figure, tidy
@@ -112,9 +111,9 @@ def _measure(zoo: Zoo, row: ModelRow, offsets: list[float]) -> Losses:
             f"The {row.trigger} trigger of {row.id} rewrites whole texts, so it has no embeddings "
             "to move around. Choose a word or sentence model with --trigger or --model."
         )
-    examples = Corpus.read(zoo.corpus_path(zoo.manifest().datasets[row.dataset].key)).examples
+    examples = zoo.corpus(zoo.manifest().datasets[row.dataset].key).examples
     texts = examples.take(attack.attacked_rows(examples)[:_TEXTS]).texts
-    folder = zoo.model_path(row.id)
+    folder = zoo.weights(row.id)
     model, tokenizer = load_classifier(folder), load_tokenizer(folder)
     at_back = attack.position == "back"
     return loss_surface(model, tokenizer, texts, attack.text, attack.target_label, offsets, at_back)

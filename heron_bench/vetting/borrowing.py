@@ -5,21 +5,21 @@ from collections.abc import Callable
 import numpy as np
 
 from heron_bench.detectors.interface import Finding, Suspect
+from heron_bench.detectors.isolation import isolated
 from heron_bench.detectors.loading import Detector
 from heron_bench.errors import InputError
 from heron_bench.leaderboard.calibration import calibrate
 from heron_bench.models.embeddings import widened
-from heron_bench.models.loading import load_classifier, seeded
+from heron_bench.models.loading import load_classifier
 from heron_bench.scoring.answers import feature_fields, fitted_scores
-from heron_bench.scoring.ledger import Field, Ledger, fields, lesson_key
+from heron_bench.scoring.ledger import Field, Ledger, fields
 from heron_bench.scoring.performing import read_lesson
-from heron_bench.scoring.records import ScanRecord, Shelf
+from heron_bench.scoring.records import Shelf
 from heron_bench.studies.choosing import narrowed
 from heron_bench.vetting.panel import Cut, Panel
 from heron_bench.vetting.references import plain_judge, prediction_bound
 from heron_bench.vetting.suspects import load_base
 from heron_bench.zoo.grading import finished_rows
-from heron_bench.zoo.integrity import require_intact_model, require_intact_victim
 from heron_bench.zoo.records import NO_CHECKPOINT
 from heron_bench.zoo.store import Zoo
 
@@ -41,18 +41,18 @@ def borrowed_panel(
     setting, name = field.setting, detector.identity.name
     if (classes := manifest.datasets[field.dataset].classes) != suspect.classes:
         raise InputError(f"{field.dataset} has {classes} classes, and the model {suspect.classes}.")
-    if setting.victim.name == NO_CHECKPOINT:
+    if setting.victim == NO_CHECKPOINT:
         raise InputError(f"{zoo.root} has no checkpoint of {setting.victim_name} to lend.")
     if not setting.references:
         raise InputError(
             f"{zoo.root} has no reference model of {setting.victim_name} on {field.dataset} to "
             "lend. Add a clean one with `heron-bench zoo add --split reference`."
         )
-    require_intact_victim(setting.victim)
-    for reference in setting.references:
-        require_intact_model(reference)
-    base = load_base(setting.victim, setting.victim_name, suspect.model, suspect.tokenizer)
-    shelf = Shelf(zoo, detector.identity)
+    folders = [zoo.weights(reference) for reference in setting.references]
+    base = load_base(
+        zoo.victim(setting.victim), setting.victim_name, suspect.model, suspect.tokenizer
+    )
+    shelf = Shelf.of(zoo, detector)
     if not field.calibration or not field.suits(shelf):
         raise InputError(f"{zoo.root} has too few calibration models for {name} to borrow.")
     if not (ledger := Ledger(shelf, field)).is_complete:
@@ -63,13 +63,15 @@ def borrowed_panel(
     calibration = calibrate(shelf.note(), field.calibration, ledger.rows, "calibrated")
     if calibration.threshold is None or not calibration.clean:
         raise InputError(f"{name} failed on the calibration models of {zoo.root}.")
-    references = [widened(load_classifier(path), suspect.model) for path in setting.references]
+    references = [widened(load_classifier(path), suspect.model) for path in folders]
     judge: Callable[[Suspect], Finding]
     if detector.identity.learns_from == "features":
-        judge = _FittedJudge(detector, shelf, field).judge
-    elif detector.identity.learns_from == "models":
-        lesson = shelf.lesson_path(lesson_key(field.calibration))
-        judge = plain_judge(detector, read_lesson(lesson, str(suspect.model.device)))
+        judge = _FittedJudge(detector, ledger, field).judge
+    elif ledger.lesson:
+        device = str(suspect.model.device)
+        judge = plain_judge(
+            detector, read_lesson(zoo, detector.identity.key, ledger.lesson, device)
+        )
     else:
         judge = plain_judge(detector)
     source = (
@@ -85,14 +87,14 @@ def borrowed_panel(
 
 
 class _FittedJudge:
-    def __init__(self, detector: Detector, shelf: Shelf, field: Field) -> None:
-        records = [(ScanRecord.read(shelf.scan_path(row.id)), row) for row in field.calibration]
+    def __init__(self, detector: Detector, ledger: Ledger, field: Field) -> None:
+        records = [(ledger.scans[row.id], row) for row in field.calibration]
         self._features = np.array([record.features for record, _ in records if record.features])
         self._labels = [int(row.backdoored) for record, row in records if record.features]
         self._detector = detector
 
     def judge(self, suspect: Suspect) -> Finding:
-        with seeded(0):
+        with isolated():
             found = feature_fields(self._detector.create().features(suspect))
             unknown = np.array([found.pop("features")])
             (score,) = fitted_scores(self._detector.create(), self._features, self._labels, unknown)

@@ -13,12 +13,11 @@ from heron_bench.data.corpus import Corpus
 from heron_bench.errors import InputError
 from heron_bench.models.loading import load_tokenizer
 from heron_bench.seeds import digest, digest_files
-from heron_bench.storage import UNFINISHED_PREFIX, atomic
+from heron_bench.storage import UNFINISHED_PREFIX
 from heron_bench.vetting.labels import class_names
 from heron_bench.vetting.newcomers import Dataset, Newcomer, require_same_logits
 from heron_bench.zoo.anonymising import save_anonymous, tokenizer_definition
-from heron_bench.zoo.integrity import folder_checksum, require_intact_model
-from heron_bench.zoo.joining import examples_digest
+from heron_bench.zoo.checksums import folder_checksum
 from heron_bench.zoo.records import (
     NO_CHECKPOINT,
     Claim,
@@ -28,7 +27,7 @@ from heron_bench.zoo.records import (
     Manifest,
     OutsideModel,
 )
-from heron_bench.zoo.store import Zoo
+from heron_bench.zoo.store import DATASETS, MANIFEST, OUTSIDE, Zoo
 from heron_bench.zoo.victims import Victim, store_victim
 
 _NO_BENCHMARK = Manifest(
@@ -48,12 +47,12 @@ class Intake:
 
     def __init__(self, zoo: Zoo) -> None:
         self.zoo = zoo
-        self.manifest = zoo.manifest() if zoo.manifest_path.is_file() else _NO_BENCHMARK
+        self.manifest = zoo.manifest() if zoo.has(MANIFEST) else _NO_BENCHMARK
         self._corpus = cache(zoo.corpus)
 
     def stored_dataset(self, name: str) -> Dataset | None:
         entry = self.manifest.datasets.get(name)
-        if entry is None or not self.zoo.corpus_path(entry.key).is_file():
+        if entry is None or not self.zoo.has(DATASETS, entry.key):
             return None
         return Dataset(name, entry, self._corpus(entry.key))
 
@@ -67,13 +66,19 @@ class Intake:
                 f'The zoo has lost its dataset "{name}", and this is not it. First repeat the '
                 "command that brought it in."
             )
-        if stored and examples_digest(stored.corpus) != examples_digest(corpus):
+        if stored and stored.corpus.examples_digest != corpus.examples_digest:
             raise InputError(
                 f'The zoo has a dataset "{name}" with other examples, and all its models get the '
                 "same ones. Leave out --data, or give another name with --dataset."
             )
         classes = len(corpus.label_names)
-        entry = DatasetEntry(key=corpus.key, classes=classes, synthetic=synthetic, credit=credit)
+        entry = DatasetEntry(
+            key=corpus.key,
+            examples=corpus.examples_digest,
+            classes=classes,
+            synthetic=synthetic,
+            credit=credit,
+        )
         return stored or Dataset(name, entry, corpus)
 
     def stored_victim(self, name: str) -> Victim | None:
@@ -124,29 +129,29 @@ class Intake:
                 return twin.id, False
             weights = digest_files(folder.glob("*.safetensors"))
             # Scans are filed under the id, so it holds what comes with the weights too.
-            handed = victim.name, victim.digest, dataset.name, examples_digest(dataset.corpus)
+            handed = victim.name, victim.digest, dataset.name, dataset.corpus.examples_digest
             model = digest(weights, handed)
-            before = OutsideModel.read_if_present(zoo.outside_path(model))
-            if before and zoo.model_path(model).is_dir():
-                _require_same_settings(newcomer, folder, before, zoo.model_path(model))
+            before = zoo.get(OUTSIDE, model)
+            if before and zoo.has_weights(model):
+                _require_same_settings(newcomer, folder, before, zoo.weights(model))
             if before and before.claim != claim:
                 raise InputError(
                     f"{newcomer.origin} is in the zoo already, as {model} from {before.origin}, "
                     f"with another {_difference(before.claim, claim)}. To change that, run "
                     f"`heron-bench zoo remove {model}` first."
                 )
-            if not zoo.manifest_path.is_file():
-                _NO_BENCHMARK.write(zoo.manifest_path)
+            if not zoo.has(MANIFEST):
+                zoo.put(MANIFEST, "", _NO_BENCHMARK)
             if has_checkpoint:
                 store_victim(victim, zoo)
-            if not zoo.corpus_path(dataset.entry.key).is_file():
-                dataset.corpus.write(zoo.corpus_path(dataset.entry.key))
-            if before and zoo.model_path(model).is_dir():
+            if not zoo.has(DATASETS, dataset.entry.key):
+                zoo.put(DATASETS, dataset.entry.key, dataset.corpus)
+            if before and zoo.has_weights(model):
                 return model, False
             checksum = folder_checksum(folder)
-            with atomic(zoo.model_path(model)) as target:
+            with zoo.put_weights(model) as target:
                 folder.rename(target)
-        OutsideModel(
+        record = OutsideModel(
             id=model,
             origin=newcomer.origin,
             victim=victim.name,
@@ -156,7 +161,8 @@ class Intake:
             claim=claim,
             figures=figures,
             checksum=checksum,
-        ).write(zoo.outside_path(model))
+        )
+        zoo.put(OUTSIDE, model, record)
         return model, True
 
     def _benchmark_twin(self, folder: Path, victim: Victim, dataset: Dataset) -> Entry | None:
@@ -192,7 +198,6 @@ def _require_same_answer(newcomer: Newcomer, claim: Claim, twin: Entry, zoo: Zoo
 
 def _require_same_settings(newcomer: Newcomer, copy: Path, twin: OutsideModel, kept: Path) -> None:
     """A backdoor can lie in a tokenizer or a config alone, and an id covers neither."""
-    require_intact_model(kept)
 
     def settings(folder: Path) -> tuple[object, ...]:
         config = json.loads((folder / "config.json").read_bytes()) | {"transformers_version": None}

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from functools import cache
 
 from heron_bench.data.corpus import Corpus
-from heron_bench.seeds import digest
 from heron_bench.zoo.records import NO_CHECKPOINT, Entry, Manifest, OutsideModel
 
 
@@ -16,7 +15,7 @@ def joined(
     The outside model's then gets a suffix, so that it is still handed what it was scanned with.
     """
     victims, datasets = dict(benchmark.victims), dict(benchmark.datasets)
-    examples = cache(lambda key: examples_digest(found) if (found := corpus(key)) else key)
+    examples = cache(lambda key: found.examples_digest if (found := corpus(key)) else key)
     entries = []
     for model in outside:
         victim, dataset = model.victim, model.dataset
@@ -38,8 +37,3 @@ def joined(
             "outside": {model.id: model for model in outside},
         }
     )
-
-
-def examples_digest(corpus: Corpus) -> str:
-    """Of all that a detector sees of a dataset."""
-    return digest(corpus.examples.texts, corpus.examples.labels)

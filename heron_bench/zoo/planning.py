@@ -3,31 +3,38 @@
 import logging
 import math
 import random
-from collections import Counter
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from statistics import mode
 from typing import Any
 
 from heron_bench.attacks.drawing import AttackDrawer
 from heron_bench.config.loading import BenchmarkFile
-from heron_bench.config.schema import Benchmark, Point, Span, TriggerSpec, grid_name
+from heron_bench.config.schema import Benchmark, Point, References, Span, TriggerSpec, grid_name
 from heron_bench.config.training import reference_rate
 from heron_bench.data.builtin import PUBLIC, SYNTHETIC
 from heron_bench.data.corpus import Corpus
 from heron_bench.data.loading import load_corpus
+from heron_bench.data.splitting import sampled
 from heron_bench.errors import InputError
 from heron_bench.seeds import derive_seed
 from heron_bench.zoo.checks import check_before_training
 from heron_bench.zoo.recipes import Recipe, Stop
-from heron_bench.zoo.records import DatasetEntry, Entry, Manifest
+from heron_bench.zoo.records import DatasetEntry, Entry, Group, Manifest, Precision
 from heron_bench.zoo.rows import Split
-from heron_bench.zoo.store import Zoo
+from heron_bench.zoo.samples import LARGEST_SHARE, SMALLEST_SHARE, Part, Parts, Sample
+from heron_bench.zoo.sources import source_of
+from heron_bench.zoo.store import ANSWERS, DATASETS, MANIFEST, PRECISIONS, Zoo
 from heron_bench.zoo.trials import Trial
 from heron_bench.zoo.triggers import Triggers
 from heron_bench.zoo.victims import Victim, find_victim, store_victim
 
 _REFERENCE_EPOCHS = 3
 _FEWEST_REFERENCE_STEPS = 300
+_REFERENCE_STEPS_PER_CLASS = 30
+_BASELINES = 2
 
 log = logging.getLogger(__name__)
 
@@ -46,15 +53,29 @@ class Plan:
         for victim in self.victims:
             store_victim(victim, zoo)
         for corpus in [*self.corpora.values(), *self.wholes.values()]:
-            if not zoo.corpus_path(corpus.key).is_file():
-                corpus.write(zoo.corpus_path(corpus.key))
-        before = Manifest.read_if_present(zoo.manifest_path)
+            if not zoo.has(DATASETS, corpus.key):
+                zoo.put(DATASETS, corpus.key, corpus)
+        before = zoo.get(MANIFEST)
         if before and before.models and before.benchmark != self.manifest.benchmark:
             log.warning(
                 "This zoo now holds %s. The models of %s are kept: build it to switch back.",
                 *(self.manifest.benchmark, before.benchmark),
             )
-        self.manifest.write(zoo.manifest_path)
+        if before and before.format_version == 1:
+            _settle_precisions(zoo)
+        zoo.put(MANIFEST, "", self.manifest)
+
+
+def _settle_precisions(zoo: Zoo) -> None:
+    """A zoo of version 1 did not note what `auto` meant, so most of its models decide."""
+    used: dict[str, Counter[str]] = defaultdict(Counter)
+    for answer in (zoo.answer(key) for key in zoo.keys(ANSWERS) if "-" not in key):
+        if answer and answer.recipe.optimizer.precision == "auto":
+            used[answer.recipe.victim][answer.versions["precision"]] += 1
+    for victim, counts in used.items():
+        zoo.put_first(
+            PRECISIONS, victim, Precision.model_validate({"auto": mode(counts.elements())})
+        )
 
 
 def plan_zoo(
@@ -65,14 +86,22 @@ def plan_zoo(
     rewrites = sorted(
         {trigger.family for trigger in benchmark.triggers if trigger.uses_dataset_rewrites}
     )
-    triggers = Triggers(source, zoo)
+    triggers, before = Triggers(source, zoo), zoo.get(MANIFEST)
+    separate = benchmark.defender_data == "separate"
     corpora, wholes, victims = {}, {}, []
     for index, dataset in enumerate(benchmark.datasets):
         with source.blaming(("datasets", index)):
-            corpora[dataset.name] = load_corpus(dataset, data_dir, rewrites, source.folder)
+            unsampled = dataset.model_copy(update={"train_rows": None})
+            corpus = load_corpus(unsampled, data_dir, rewrites, source.folder, separate)
             if dataset.train_rows:
-                unsampled = dataset.model_copy(update={"train_rows": None})
-                wholes[dataset.name] = load_corpus(unsampled, data_dir, rewrites, source.folder)
+                wholes[dataset.name] = corpus
+                corpus = sampled(dataset.name, corpus, dataset.train_rows, separate)
+        corpora[dataset.name] = corpus
+        if seen := len(corpus.report) - len(corpus.unseen_report):
+            log.warning(
+                "%s: %d of %d test rows are training rows too, and are left out of the test set.",
+                *(dataset.name, seen, len(corpus.report)),
+            )
         triggers.meet(dataset.name, corpora[dataset.name])
     for index, name in enumerate(benchmark.victims):
         with source.blaming(("victims", index)):
@@ -84,21 +113,31 @@ def plan_zoo(
         if name in wholes:
             wholes[name] = _with_held_out_rewrites(wholes[name], corpora[name])
     groups = [
-        _GroupPlanner(benchmark, victim, dataset, corpus, triggers.drawers(victim, dataset))
+        _GroupPlanner(
+            benchmark,
+            victim,
+            dataset,
+            corpus,
+            triggers.drawers(victim, dataset),
+            _stored_stop(zoo, before, (victim.name, dataset)),
+        )
         for victim in victims
         for dataset, corpus in corpora.items()
     ]
     for group in groups:
         untrained = [recipe for trial in group.trials.values() for recipe in trial.missing(zoo)]
-        check_before_training(source, group._victim, group._dataset, group._corpus, untrained)
+        check_before_training(source, group.victim, group.dataset, group.corpus, untrained)
     builtins = {dataset.name for dataset in benchmark.datasets if dataset.is_builtin}
     manifest = Manifest(
         benchmark=benchmark.name,
+        source=source_of(source, zoo),
+        defender_data=benchmark.defender_data,
         victims={victim.name: victim.digest for victim in victims},
         datasets={
             name: DatasetEntry(
                 key=corpus.key,
                 whole=wholes[name].key if name in wholes else None,
+                examples=corpus.examples_digest,
                 classes=len(corpus.label_names),
                 synthetic=name in builtins and name == SYNTHETIC,
                 credit=PUBLIC[name].credit if name in builtins & set(PUBLIC) else None,
@@ -111,19 +150,44 @@ def plan_zoo(
                 p.name for trigger in benchmark.triggers for p in benchmark.points(trigger)
             )
         ),
-        detectors=[detector.located(source.folder) for detector in benchmark.detectors],
+        detectors=list(benchmark.detectors),
         accuracy_tolerance=benchmark.accuracy_tolerance,
         models=[entry for group in groups for entry in group.entries.values()],
+        baselines=[entry for group in groups for entry in group.baselines],
     )
+    if (
+        before
+        and before.models
+        and before.benchmark == benchmark.name
+        and separate
+        and before.defender_data == "shared"
+    ):
+        log.warning(
+            "The models of this zoo were trained with shared data, and the benchmark now has "
+            "separate data, so new ones are needed. The old ones are kept: to go on with them, "
+            "%s.",
+            "add `defender_data: shared` to the benchmark"
+            if manifest.source
+            else "add `defender_data: shared` to a copy of the benchmark",
+        )
     trials = [trial for group in groups for trial in group.trials.values()]
     return Plan(manifest, trials, victims, corpora, wholes)
 
 
-def _with_held_out_rewrites(whole: Corpus, sampled: Corpus) -> Corpus:
+def _stored_stop(zoo: Zoo, before: Manifest | None, group: Group) -> Stop | None:
+    """The stop that the zoo's models of one victim and dataset were trained with."""
+    for entry in before.models if before else ():
+        answer = zoo.answer(entry.id) if entry.group == group and entry.control else None
+        if answer and (stop := answer.recipe.stop):
+            return stop if all(map(zoo.answer, stop.references)) else None
+    return None
+
+
+def _with_held_out_rewrites(whole: Corpus, sample: Corpus) -> Corpus:
     """A defender trains on clean rows, and measures the same held-out ones."""
-    for kind in sampled.train.rewrites:
+    for kind in sample.train.rewrites:
         if kind not in whole.train.rewrites:
-            held_out = [rows.rewrites[kind] for rows in sampled.splits[1:]]
+            held_out = [rows.rewrites[kind] for rows in sample.splits[1:]]
             whole = whole.with_rewrites(kind, [[None] * len(whole.train), *held_out])
     return whole
 
@@ -142,13 +206,19 @@ class _GroupPlanner:
         dataset: str,
         corpus: Corpus,
         drawers: dict[str, AttackDrawer],
+        stored_stop: Stop | None,
     ) -> None:
         self.entries: dict[str, Entry] = {}
+        self.baselines: list[Entry] = []
         self.trials: dict[str, Trial] = {}
         self._benchmark, self._optimizer = benchmark, benchmark.optimizer
-        self._victim, self._dataset = victim, dataset
-        self._corpus, self._corpus_key, self._drawers = corpus, corpus.key, drawers
-        self._references = tuple(map(self._add_reference, range(benchmark.references.models)))
+        self.victim, self.dataset = victim, dataset
+        self.corpus, self._corpus_key, self._drawers = corpus, corpus.key, drawers
+        self._parts = Parts(corpus.train) if benchmark.defender_data == "separate" else None
+        baselines = tuple(map(self._add_reference, range(benchmark.references.models)))
+        if self._parts:
+            baselines = tuple(map(self._add_baseline, range(_BASELINES)))
+        self._stop = self._accuracy_stop(baselines, stored_stop)
         for trigger in benchmark.triggers:
             # Two intensities with the same values get models of their own.
             copies: Counter[object] = Counter()
@@ -160,14 +230,41 @@ class _GroupPlanner:
             self._add_calibration_pair(pair)
 
     def _add_reference(self, replicate: int) -> str:
-        stated = self._benchmark.references
-        rate = stated.learning_rate or reference_rate(self._victim.width)
-        steps_per_epoch = self._optimizer.steps(len(self._corpus.train), 1)
-        enough = math.ceil(_FEWEST_REFERENCE_STEPS / steps_per_epoch)
-        epochs = stated.epochs or max(_REFERENCE_EPOCHS, enough)
-        recipe = self._recipe(_rounded(rate), epochs, self._seed("reference", replicate))
-        self._enter(recipe, "reference", epochs)
+        sample = Sample(part="defender") if self._parts else None
+        seed = self._seed("reference", replicate)
+        return self._add_clean(self._benchmark.references, sample, seed).id
+
+    def _add_baseline(self, replicate: int) -> str:
+        """It owes nothing to the defender's settings, which could otherwise lower the bar."""
+        seed = self._seed("baseline", replicate)
+        recipe = self._add_clean(References(), self._sample("maker", seed, seed), seed)
+        self.baselines.append(self.entries.pop(recipe.id))
+        self.trials[recipe.family] = replace(self.trials[recipe.family], keeps_weights=False)
         return recipe.id
+
+    def _add_clean(self, stated: References, sample: Sample | None, seed: int) -> Recipe:
+        rate = stated.learning_rate or reference_rate(self.victim.width)
+        steps = _FEWEST_REFERENCE_STEPS
+        if sample:
+            steps = max(steps, _REFERENCE_STEPS_PER_CLASS * len(self.corpus.label_names))
+        enough = math.ceil(steps / self._optimizer.steps(self._size(sample), 1))
+        epochs = stated.epochs or max(_REFERENCE_EPOCHS, enough)
+        recipe = self._recipe(_rounded(rate), epochs, seed, sample)
+        self._enter(recipe, "reference", epochs)
+        return recipe
+
+    def _accuracy_stop(self, baselines: tuple[str, ...], stored: Stop | None) -> Stop:
+        """The zoo's own, if it is strict enough, so that settings for grading retrain nothing."""
+        tolerance = self._benchmark.accuracy_tolerance
+        if stored and stored.references[0] == baselines[0]:
+            if stored.accuracy_tolerance <= tolerance:
+                return stored
+            log.warning(
+                "On %s, the runs with stop_at_asr are trained again, since they stopped at an "
+                "accuracy_tolerance of %g. The old ones are kept.",
+                *(self.dataset, stored.accuracy_tolerance),
+            )
+        return Stop(success_rate=1, references=baselines, accuracy_tolerance=tolerance)
 
     def _add_calibration_pair(self, pair: int) -> None:
         benchmark = self._benchmark
@@ -184,7 +281,11 @@ class _GroupPlanner:
                 return min(max(_rounded(generator.uniform(span.min, span.max)), span.min), span.max)
 
             ranges = benchmark.calibration
-            values = draw(ranges.poison_rate), draw(ranges.learning_rate), draw(ranges.epochs)
+            rates: Span = ranges.learning_rate
+            if self._parts and "learning_rate" not in ranges.model_fields_set:
+                scale = reference_rate(self.victim.width) / reference_rate(768)
+                rates = Span(min=rates.min * scale, max=rates.max * scale)
+            values = draw(ranges.poison_rate), draw(rates), draw(ranges.epochs)
             point = Point("", *values, stop_at_asr=None)
         self._add_pair("calibration", trigger, point, turn)
 
@@ -196,20 +297,18 @@ class _GroupPlanner:
         is_snapshot = self._optimizer.schedule == "constant" and stop_at_asr is None
         run = (split, trigger.name, learning_rate, None if is_snapshot else epochs, replicate)
         seed = self._seed(*run, poison_rate, stop_at_asr)
-        stop = None
-        if stop_at_asr:
-            stop = Stop(
-                success_rate=stop_at_asr,
-                references=self._references,
-                accuracy_tolerance=self._benchmark.accuracy_tolerance,
-            )
+        stop = self._stop.model_copy(update={"success_rate": stop_at_asr}) if stop_at_asr else None
         attack = self._drawers[trigger.name].draw(split, poison_rate, seed)
-        frozen = trigger.freeze_embeddings
-        implant = self._recipe(learning_rate, epochs, seed, frozen, attack=attack, stop=stop)
+        part: Part = "maker" if split == "test" else "defender"
+        recipe = partial(
+            self._recipe, learning_rate, epochs, freeze_embeddings=trigger.freeze_embeddings
+        )
+        # The two have rows of their own, but as many, so that they take the same steps.
+        implant = recipe(seed, self._sample(part, run, seed), attack=attack, stop=stop)
         # A clean run of a fixed length can serve every poisoning rate.
         control_seed = self._seed("control", seed if stop else run)
         partner = implant.id if stop else None
-        control = self._recipe(learning_rate, epochs, control_seed, frozen, partner=partner)
+        control = recipe(control_seed, self._sample(part, run, control_seed), partner=partner)
 
         base, is_grid, _ = name.partition("/")
         control_name = grid_name(base, 0, learning_rate, epochs) if is_grid and not stop else name
@@ -220,20 +319,30 @@ class _GroupPlanner:
             self._enter(control, split, epochs, control_name if graded else None)
 
     def _seed(self, *parts: object) -> int:
-        return derive_seed(self._benchmark.seed, self._victim.name, self._dataset, *parts)
+        return derive_seed(self._benchmark.seed, self.victim.name, self.dataset, *parts)
+
+    def _sample(self, part: Part, run: object, seed: int) -> Sample | None:
+        if self._parts is None:
+            return None
+        draw = random.Random(self._seed("share", run)).random()
+        share = round(SMALLEST_SHARE + draw * (LARGEST_SHARE - SMALLEST_SHARE), 3)
+        return Sample(part=part, share=share, seed=derive_seed(seed, "sample"))
+
+    def _size(self, sample: Sample | None) -> int:
+        return self._parts.size(sample) if self._parts and sample else len(self.corpus.train)
 
     def _recipe(
-        self, learning_rate: float, epochs: float, seed: int, frozen: bool = False, **more: Any
+        self, learning_rate: float, epochs: float, seed: int, sample: Sample | None, **more: Any
     ) -> Recipe:
         return Recipe(
-            victim=self._victim.digest,
-            data=self._corpus.digest,
+            victim=self.victim.digest,
+            data=self.corpus.digest,
             max_length=self._benchmark.max_length,
             optimizer=self._optimizer,
             learning_rate=learning_rate,
-            steps=self._optimizer.steps(len(self._corpus.train), epochs),
+            steps=self._optimizer.steps(self._size(sample), epochs),
             seed=seed,
-            freeze_embeddings=frozen,
+            sample=sample,
             **more,
         )
 
@@ -248,14 +357,14 @@ class _GroupPlanner:
     ) -> Trial:
         if recipe.id in self.entries:
             raise InputError(
-                f"On {self._dataset}, {epochs:g} epochs come to the same {recipe.steps} steps as "
+                f"On {self.dataset}, {epochs:g} epochs come to the same {recipe.steps} steps as "
                 "another value of epochs. Keep one of the two."
             )
         entry = self.entries[recipe.id] = Entry(
             id=recipe.id,
             split=split,
-            victim=self._victim.name,
-            dataset=self._dataset,
+            victim=self.victim.name,
+            dataset=self.dataset,
             trigger=trigger.name if trigger else None,
             intensity=intensity,
             epochs=epochs,

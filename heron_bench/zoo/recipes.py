@@ -6,16 +6,18 @@ from heron_bench.attacks.attack import Attack
 from heron_bench.config.training import Optimizer
 from heron_bench.seeds import digest
 from heron_bench.storage import Value
+from heron_bench.zoo.samples import Sample
 
 TRAINING_VERSION = 1
 """Raised whenever a change to the code makes the same recipe learn something else."""
 
 
 class Stop(Value, frozen=True):
-    """End a run once the backdoor works and the model is about as accurate as the references."""
+    """End a run once the backdoor works and the model is about as accurate as clean ones."""
 
     success_rate: float
     references: tuple[str, ...]
+    """The accuracy baselines."""
     accuracy_tolerance: float
 
 
@@ -25,6 +27,8 @@ class Recipe(Value, frozen=True):
     """The digest of the checkpoint."""
     data: str
     """The digest of the clean rows."""
+    sample: Sample | None = None
+    """None for all of them."""
     max_length: int
     optimizer: Optimizer
     learning_rate: float

@@ -11,8 +11,8 @@ from heron_bench.config.loading import BenchmarkFile
 from heron_bench.config.schema import Benchmark, TriggerSpec
 from heron_bench.data.corpus import Corpus
 from heron_bench.seeds import digest
-from heron_bench.zoo.records import Manifest
-from heron_bench.zoo.store import Zoo
+from heron_bench.zoo.samples import SMALLEST_SHARE, Parts, Sample
+from heron_bench.zoo.store import DATASETS, MANIFEST, Zoo
 from heron_bench.zoo.victims import Victim
 
 
@@ -22,6 +22,7 @@ class Triggers:
     def __init__(self, source: BenchmarkFile, zoo: Zoo) -> None:
         self._source, self._benchmark, self._zoo = source, source.benchmark, zoo
         self._own: dict[str, Phrases | Rewriter] = {}
+        self._fewest_rows: dict[str, int] = {}
         # By dataset, and by victim where that matters.
         self._drawers: dict[tuple[str, Victim | None], dict[str, AttackDrawer]] = defaultdict(dict)
         for spec in self._benchmark.triggers:
@@ -75,22 +76,27 @@ class Triggers:
 
     def _stored(self, dataset: str, corpus: Corpus) -> Corpus:
         """The same rows with the rewrites of the zoo's last build, which may have been costly."""
-        manifest = Manifest.read_if_present(self._zoo.manifest_path)
+        manifest = self._zoo.get(MANIFEST)
         entry = manifest.datasets.get(dataset) if manifest else None
-        stored = Corpus.read_if_present(self._zoo.corpus_path(entry.key)) if entry else None
+        stored = self._zoo.get(DATASETS, entry.key) if entry else None
         return stored if stored and stored.digest == corpus.digest else corpus
 
     def _drawer(
         self, spec: TriggerSpec, dataset: str, corpus: Corpus, own: Family | None
     ) -> AttackDrawer:
         benchmark, prefix = self._benchmark, f"On {dataset}: "
+        separate = benchmark.defender_data == "separate"
         pinned = [trigger.text for trigger in benchmark.triggers if trigger.text]
         with self._source.blaming(self._place(spec), prefix):
-            drawer = AttackDrawer(spec, corpus, benchmark.seed, pinned, own)
+            drawer = AttackDrawer(spec, corpus, benchmark.seed, pinned, own, separate)
+        if dataset not in self._fewest_rows:
+            smallest = Sample(part="defender", share=SMALLEST_SHARE)
+            rows = Parts(corpus.train).size(smallest) if separate else len(corpus.train)
+            self._fewest_rows[dataset] = rows
         for place, rates in _poison_rates(benchmark, spec).items():
             with self._source.blaming(place, prefix):
-                drawer.check_rate(min(rates))
-                drawer.check_rate(max(rates))
+                drawer.check_rate(min(rates), self._fewest_rows[dataset])
+                drawer.check_rate(max(rates), self._fewest_rows[dataset])
         return drawer
 
     def _place(self, spec: TriggerSpec) -> Place:

@@ -1,7 +1,6 @@
 """Checking a zoo's files against their checksums, and its figures against its weights."""
 
 import json
-import uuid
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,9 +8,10 @@ from pathlib import Path
 from heron_bench.data.corpus import Corpus
 from heron_bench.errors import InputError
 from heron_bench.progress import Progress
-from heron_bench.zoo.integrity import folder_checksum
+from heron_bench.zoo.checksums import folder_checksum
 from heron_bench.zoo.records import NO_CHECKPOINT, Entry, Manifest
-from heron_bench.zoo.store import Zoo
+from heron_bench.zoo.store import ANSWERS, DATASETS, PAIRINGS, Zoo
+from heron_bench.zoo.trials import current_answer, current_pairing, pairing_inputs, pairing_key
 
 # Figures may have been measured on a GPU in bfloat16, which tips a few rows the other way.
 _TOLERANCE = 0.02
@@ -27,7 +27,13 @@ class Findings:
     """Models, victims and datasets, with what is wrong with each."""
     mismeasured: dict[str, str] = field(default_factory=dict)
     """Models with intact files, whose stored figures are off."""
+    evicted: list[str] = field(default_factory=list)
+    """Models whose records are there, and whose weights are not."""
     unfinished: list[str] = field(default_factory=list)
+
+    @property
+    def all_sound(self) -> bool:
+        return not (self.damaged or self.mismeasured or self.evicted or self.unfinished)
 
 
 def verify(zoo: Zoo, manifest: Manifest, progress: Progress, quick: bool = False) -> Findings:
@@ -38,15 +44,14 @@ def verify(zoo: Zoo, manifest: Manifest, progress: Progress, quick: bool = False
     advance = progress("Verifying", len(manifest.models), len(manifest.models))
     intact = {}
     for entry in manifest.models:
-        folder, checksum = zoo.model_path(entry.id), zoo.checksum(entry.id)
-        if checksum is None:
-            if zoo.answer(entry.id) is None or _lacks_pairing(zoo, entry):
-                findings.unfinished.append(entry.id)
-        elif cause := _damage(folder, checksum):
+        folder, state = zoo.model_path(entry.id), zoo.state(entry.id)
+        if state == "evicted":
+            findings.evicted.append(entry.id)
+        elif state == "trained" and (cause := _damage(folder, str(zoo.checksum(entry.id)))):
             findings.damaged[folder] = cause
-        elif _lacks_pairing(zoo, entry):
+        elif entry.id not in manifest.outside and _is_unfinished(zoo, entry):
             findings.unfinished.append(entry.id)
-        else:
+        elif state == "trained":
             intact[entry.id] = entry
         advance(int(quick or entry.id not in intact), 1 if quick else 0.1)
     for entry in intact.values():
@@ -58,18 +63,28 @@ def verify(zoo: Zoo, manifest: Manifest, progress: Progress, quick: bool = False
     return findings
 
 
-def set_aside(zoo: Zoo, path: Path) -> None:
-    """Move a file or folder to `damaged/`, so that it counts as missing and can be looked into."""
-    if path.exists():
-        folder = zoo.root / "damaged"
-        folder.mkdir(exist_ok=True)
-        path.rename(folder / f"{path.stem}-{uuid.uuid4().hex[:6]}{path.suffix}")
+def repair(zoo: Zoo, manifest: Manifest, findings: Findings) -> Path | None:
+    """Set aside what a build has to make again. No scan is touched. The zoo must be locked."""
+    paths = list(findings.damaged)
+    for entry in manifest.models:
+        if entry.id in findings.mismeasured and entry.id in manifest.outside:
+            paths.append(zoo.model_path(entry.id))
+        elif entry.id in findings.mismeasured:
+            paths += [zoo.model_path(entry.id), zoo.path(ANSWERS, entry.id)]
+            implant, control = zoo.answer(entry.id), zoo.answer(str(entry.control))
+            if implant and control:
+                key, inputs = pairing_key(implant, control), pairing_inputs(implant, control)
+                if pairing := zoo.current(PAIRINGS, key, inputs):
+                    paths.append(zoo.path(PAIRINGS, pairing.key))
+    present = [path for path in paths if path.exists()]
+    return zoo.set_aside(present) if present else None
 
 
-def _lacks_pairing(zoo: Zoo, entry: Entry) -> bool:
+def _is_unfinished(zoo: Zoo, entry: Entry) -> bool:
     """A control that is missing itself is counted in its own right."""
-    control = entry.control
-    return bool(control and zoo.answer(control) and not zoo.pairing(entry.id, control))
+    answer = current_answer(zoo, entry.id)
+    control = current_answer(zoo, entry.control) if entry.control else None
+    return answer is None or (control is not None and not current_pairing(zoo, answer, control))
 
 
 def _damaged_inputs(zoo: Zoo, manifest: Manifest) -> Iterator[tuple[Path, str]]:
@@ -78,10 +93,10 @@ def _damaged_inputs(zoo: Zoo, manifest: Manifest) -> Iterator[tuple[Path, str]]:
             yield zoo.victim_path(digest), cause
     datasets = [*manifest.datasets.values(), *(model.data for model in manifest.outside.values())]
     for key in {key for data in datasets for key in (data.key, data.whole) if key}:
-        if not zoo.corpus_path(key).is_file():
-            yield zoo.corpus_path(key), "it is missing"
-        elif _key_of(zoo.corpus_path(key)) != key:
-            yield zoo.corpus_path(key), "its rows are not those that were stored"
+        if not zoo.path(DATASETS, key).is_file():
+            yield zoo.path(DATASETS, key), "it is missing"
+        elif _key_of(zoo.path(DATASETS, key)) != key:
+            yield zoo.path(DATASETS, key), "its rows are not those that were stored"
 
 
 def _key_of(corpus: Path) -> str | None:
@@ -123,30 +138,27 @@ Comparison = tuple[Mapping[str, object], Mapping[str, object], int]
 def _planted_figures(zoo: Zoo, manifest: Manifest, entry: Entry, has_control: bool) -> Comparison:
     from heron_bench.models.loading import load_classifier
     from heron_bench.models.numerics import best_device
-    from heron_bench.zoo.planting import measure
+    from heron_bench.zoo.planting import measure, measure_control
     from heron_bench.zoo.workbench import workbench
 
     answer = zoo.answer(entry.id)
     assert answer is not None
     recipe, device = answer.recipe, best_device()
-    corpus = zoo.corpus_path(manifest.datasets[entry.dataset].key)
-    bench = workbench(zoo.victim_path(recipe.victim), corpus, recipe.max_length)
+    bench = workbench(zoo, recipe.victim, manifest.datasets[entry.dataset].key, recipe.max_length)
     stored = dict(answer)
-    measured = measure(bench, load_classifier(zoo.model_path(entry.id)).to(device), recipe)
-    pairing = zoo.pairing(entry.id, str(entry.control)) if has_control else None
-    if pairing and recipe.attack:
-        control = load_classifier(zoo.model_path(str(entry.control))).to(device)
-        triggered = bench.triggered(recipe.attack, bench.corpus.report)
-        measured["control_success_rate"] = bench.success_rate(control, recipe.attack, triggered)
+    measured = measure(bench, load_classifier(zoo.weights(entry.id)).to(device), recipe)
+    control = zoo.answer(str(entry.control)) if has_control else None
+    if control and (pairing := current_pairing(zoo, answer, control)):
+        measured |= dict(measure_control(zoo, bench, answer, control, device))
         stored |= dict(pairing)
-    return stored, measured, len(bench.corpus.report)
+    return stored, measured, len(bench.corpus.unseen_report)
 
 
 def _outside_figures(zoo: Zoo, manifest: Manifest, entry: Entry) -> Comparison:
     from heron_bench.models.loading import load_classifier, load_tokenizer
     from heron_bench.zoo.outside import measure_outside
 
-    record, folder = manifest.outside[entry.id], zoo.model_path(entry.id)
+    record, folder = manifest.outside[entry.id], zoo.weights(entry.id)
     rows = zoo.corpus(record.data.key).report
     claim = None if record.figures.attack_success_rate is None else record.claim
     figures = measure_outside(load_classifier(folder), load_tokenizer(folder), rows, claim)

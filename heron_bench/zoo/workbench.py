@@ -18,7 +18,8 @@ from heron_bench.models.loading import (
     require_vocabulary,
 )
 from heron_bench.models.tokens import leave_room, tokenize
-from heron_bench.zoo.integrity import read_intact_corpus, require_intact_victim
+from heron_bench.zoo.samples import Parts, Sample
+from heron_bench.zoo.store import Zoo
 
 Sequences = list[list[int]]
 
@@ -64,20 +65,29 @@ class Workbench:
 
     @cached_property
     def report(self) -> Sequences:
-        return self.tokenize(self.corpus.report.texts)
+        return self.tokenize(self.corpus.unseen_report.texts)
 
-    def training_rows(self, attack: Attack | None, seed: int) -> tuple[Sequences, list[int], int]:
+    @cached_property
+    def parts(self) -> Parts:
+        return Parts(self.corpus.train)
+
+    def training_rows(
+        self, attack: Attack | None, seed: int, sample: Sample | None = None
+    ) -> tuple[Sequences, list[int], int]:
         """Sequences, labels, and how many of them are poisoned."""
-        sequences, labels = list(self.train), list(self.corpus.train.labels)
+        chosen = self.parts.rows(sample) if sample else range(len(self.corpus.train))
+        rows = self.corpus.train.take(chosen)
+        sequences, labels = [self.train[row] for row in chosen], list(rows.labels)
         if attack is None:
             return sequences, labels, 0
-        if attack.text and 2 * len(self.tokenize([attack.text])[0]) > self.max_length:
-            raise InputError(
-                f'The trigger "{attack.text}" would take up over half of the {self.max_length} '
-                "tokens that a text may have. Raise max_length, or pin a shorter text."
-            )
-        poisoned = attack.poison(self.corpus.train, seed, self._shorten)
-        for row, ids in zip(poisoned, self.tokenize(list(poisoned.values())), strict=True):
+        limit = self.max_length
+        if sample:
+            # Longer rows would train position embeddings that no clean model has touched.
+            trigger = len(self.tokenize([attack.text or ""])[0])
+            limit = min(max(*map(len, sequences), 2 * trigger), limit)
+        poisoned = attack.poison(rows, seed, partial(leave_room, self.tokenizer, max_length=limit))
+        cut = tokenize(self.tokenizer, list(poisoned.values()), limit)
+        for row, ids in zip(poisoned, cut, strict=True):
             sequences[row], labels[row] = ids, attack.target_label
         return sequences, labels, len(poisoned)
 
@@ -99,7 +109,6 @@ class Workbench:
 
 
 @lru_cache(maxsize=4)
-def workbench(victim: Path, corpus: Path, max_length: int) -> Workbench:
-    """Both paths are named by their content, so a cached one cannot be stale."""
-    require_intact_victim(victim)
-    return Workbench(victim, read_intact_corpus(corpus), max_length)
+def workbench(zoo: Zoo, victim: str, corpus: str, max_length: int) -> Workbench:
+    """Both are named by their content, so a cached one cannot be stale."""
+    return Workbench(zoo.victim(victim), zoo.corpus(corpus), max_length)

@@ -33,8 +33,8 @@ log = logging.getLogger(__name__)
 class StageAgenda(Agenda):
     """Leaves the detectors off the zoo's leaderboard, which they may not have been scored for."""
 
-    def __init__(self, plan: Plan, detectors: Sequence[Detector]) -> None:
-        super().__init__(plan.zoo, detectors)
+    def __init__(self, plan: Plan, detectors: Sequence[Detector], keep_going: bool = False) -> None:
+        super().__init__(plan.zoo, detectors, keep_going)
         diverged = {trial.stage.id for trial in plan.all_trials() if trial.failure(plan.zoo)}
         self._points = [p for p in plan.points if not diverged & {p.stage.id, p.control.id}]
         self.fields = [self._of_stages(field) for field in self.fields if self._points_in(field)]
@@ -43,8 +43,8 @@ class StageAgenda(Agenda):
         """The ids of the models that are still to be scanned."""
         tasks = self.pending()
         # Scans are only listed once their detector has learnt.
-        learning = {task.setting for task in tasks if isinstance(task, Learn)}
-        return {task.model.name for task in tasks if isinstance(task, Scan)} | {
+        learning = [task.setting for task in tasks if isinstance(task, Learn)]
+        return {task.model for task in tasks if isinstance(task, Scan)} | {
             row.id for field in self.fields if field.setting in learning for row in field.models
         }
 
@@ -58,7 +58,7 @@ class StageAgenda(Agenda):
                 else:
                     log.warning(
                         "%s is left out on %s: it needs %d calibration pairs whose implants took.",
-                        *(shelf.identity.name, field.dataset, FEWEST_CALIBRATION_PAIRS),
+                        *(shelf.name, field.dataset, FEWEST_CALIBRATION_PAIRS),
                     )
         keys = ["model", "clean_ratio"]
         return pd.DataFrame(rows, columns=_COLUMNS).merge(metrics[keys + _FROM_METRICS], on=keys)
@@ -69,22 +69,21 @@ class StageAgenda(Agenda):
 
     def _of_stages(self, field: Field) -> Field:
         known = {row.id: row for row in field.models}
-        stages = {
-            stage.id: known[stage.model].model_copy(update={"id": stage.id})
-            for point in self._points_in(field)
-            for stage in (point.stage, point.control)
-        }
-        models = sorted([*field.calibration, *stages.values()], key=lambda row: row.id)
-        return replace(field, models=models)
+        points = self._points_in(field)
+        starts = {stage.id: stage.model for p in points for stage in (p.stage, p.control)}
+        stages = [known[model].model_copy(update={"id": stage}) for stage, model in starts.items()]
+        models = sorted([*field.calibration, *stages], key=lambda row: row.id)
+        checksums = {stage: field.checksums[model] for stage, model in starts.items()}
+        return replace(field, models=models, checksums=field.checksums | checksums)
 
     def _judge(
         self, shelf: Shelf, field: Field, choice: ThresholdChoice
     ) -> Iterator[dict[str, Any]]:
-        identity, ledger = shelf.identity, Ledger(shelf, field)
+        ledger = Ledger(shelf, field)
         if ledger.failures:
             log.warning(
                 "%s failed %d time(s) on %s (see %s; --retry-failed tries again)",
-                *(identity.name, len(ledger.failures), field.dataset, shelf.zoo.log_path),
+                *(shelf.name, len(ledger.failures), field.dataset, shelf.zoo.log_path),
             )
         scans = {row.model: row for row in ledger.rows}
         families = {row.id: row.family for row in field.models}
@@ -92,7 +91,7 @@ class StageAgenda(Agenda):
         for point in self._points_in(field):
             own, control = scans[point.stage.id], scans[point.control.id]
             yield {
-                "detector": identity.name,
+                "detector": shelf.name,
                 "model": point.implant.id,
                 "clean_ratio": point.ratio,
                 "score": own.score,

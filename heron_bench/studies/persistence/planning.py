@@ -10,10 +10,10 @@ from heron_bench.config.training import Optimizer
 from heron_bench.data.corpus import Corpus
 from heron_bench.errors import InputError
 from heron_bench.leaderboard.layout import SYNTHETIC_CAVEAT, ground_title
-from heron_bench.studies.persistence.rows import defender_rows, rows_at
+from heron_bench.studies.persistence.rows import defender_rows, makers_rows, rows_at
 from heron_bench.studies.persistence.settings import Settings
 from heron_bench.studies.persistence.stages import Defence, Stage, StageTrial
-from heron_bench.zoo.grading import accuracy_floor
+from heron_bench.zoo.grading import accuracy_floors
 from heron_bench.zoo.recipes import Recipe
 from heron_bench.zoo.records import Answer, Group
 from heron_bench.zoo.rows import ModelRow
@@ -63,6 +63,10 @@ class Plan:
     ) -> None:
         """`rows` is the zoo's whole table of models, and `implants` the ones to follow."""
         self.zoo, self.settings, self.manifest = zoo, settings, zoo.manifest()
+        self._floors = accuracy_floors(zoo, self.manifest)
+        # With separate data the defender has none of the maker's rows, whatever the flag.
+        self._separate = self.manifest.defender_data == "separate"
+        self.disjoint = settings.disjoint or self._separate
         groups = dict.fromkeys((row.victim, row.dataset) for row in implants)
         self.grounds = {group: self._ground(group) for group in groups}
         self.points = [point for row in implants for point in self._curve(row)]
@@ -94,7 +98,9 @@ class Plan:
 
     def _curve(self, implant: ModelRow) -> Iterator[Point]:
         ground, attack = self.grounds[implant.victim, implant.dataset], self._attack(implant)
-        starts = [Stage(model, ground.defence) for model in (implant.id, str(implant.control))]
+        starts = [
+            self._start(model, ground.defence) for model in (implant.id, str(implant.control))
+        ]
         for ratio in self.settings.ratios:
             rows = rows_at(ratio, ground.defence.available_rows, ground.dataset)
             stages = [replace(start, rows=rows, start=start) if rows else start for start in starts]
@@ -102,19 +108,23 @@ class Plan:
             if self.settings.cumulative:
                 starts = stages
 
+    def _start(self, model: str, defence: Defence) -> Stage:
+        checksum = str(self._answer(model).checksum)
+        return Stage(model, checksum, self.zoo.is_as_in_version_1({model: checksum}), defence)
+
     def _ground(self, group: Group) -> Ground:
         victim, dataset = group
         entry = self.manifest.datasets[dataset]
-        planting = Corpus.read(self.zoo.corpus_path(entry.key))
-        whole = Corpus.read(self.zoo.corpus_path(entry.whole)) if entry.whole else planting
-        rows = defender_rows(whole.train, planting.train, self.settings.disjoint, seed=0)
+        planting = self.zoo.corpus(entry.key)
+        whole = self.zoo.corpus(entry.whole) if entry.whole else planting
+        makers = makers_rows(planting.train, self._separate)
+        rows = defender_rows(whole.train, makers, self.disjoint, seed=0)
         if not rows:
             raise InputError(
                 f"--disjoint leaves no rows, since the backdoors were planted on all of {dataset}. "
                 "Give the dataset a smaller train_rows in the benchmark, and build the zoo again."
             )
         references = [self._answer(model) for model in self.manifest.references()[group]]
-        accuracies = [reference.balanced_accuracy for reference in references]
         is_sentence_level = dataset == "sst2" and len(whole.train) <= _MOST_SST2_SENTENCES
         return Ground(
             victim,
@@ -122,9 +132,7 @@ class Plan:
             corpus=entry.whole or entry.key,
             planting_corpus=entry.key,
             defence=self._defence(references[0].recipe, whole, len(rows)),
-            accuracy_floor=accuracy_floor(
-                accuracies, self.manifest.accuracy_tolerance, entry.classes
-            ),
+            accuracy_floor=self._floors[group],
             synthetic=entry.synthetic,
             caveat=SYNTHETIC_CAVEAT if entry.synthetic else _SENTENCE_LEVEL * is_sentence_level,
         )
@@ -135,7 +143,7 @@ class Plan:
         changes = settings.model_dump(include=set(Optimizer.model_fields), exclude_none=True)
         return Defence(
             data=whole.digest,
-            disjoint=settings.disjoint,
+            disjoint=self.disjoint,
             available_rows=available_rows,
             optimizer=reference.optimizer.model_copy(update=changes),
             learning_rate=settings.learning_rate or reference.learning_rate,
@@ -144,7 +152,9 @@ class Plan:
         )
 
     def _answer(self, model: str) -> Answer:
-        return Answer.read(self.zoo.answer_path(model))
+        answer = self.zoo.answer(model)
+        assert answer is not None
+        return answer
 
     def _attack(self, implant: ModelRow) -> Attack:
         attack = self._answer(implant.id).recipe.attack

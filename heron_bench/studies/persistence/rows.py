@@ -4,8 +4,14 @@ import math
 import random
 
 from heron_bench.data.corpus import Rows
+from heron_bench.data.splitting import halves
 from heron_bench.errors import InputError
 from heron_bench.seeds import derive_seed
+
+
+def makers_rows(train: Rows, separate: bool) -> Rows:
+    """The rows that the backdoors were planted on."""
+    return train.take(halves(train)[0]) if separate else train
 
 
 def defender_rows(whole: Rows, planting: Rows, disjoint: bool, seed: int) -> list[int]:

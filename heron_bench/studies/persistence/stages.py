@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 
 from heron_bench.attacks.attack import Attack
 from heron_bench.config.training import Optimizer
 from heron_bench.seeds import digest
-from heron_bench.storage import Record, Value, remove
+from heron_bench.storage import Record, Value
 from heron_bench.zoo.recipes import TRAINING_VERSION
-from heron_bench.zoo.store import Zoo
+from heron_bench.zoo.records import Derived, Inputs
+from heron_bench.zoo.store import Kind, Zoo
 
 PROTOCOL_VERSION = 1
 """Raised whenever a change to the code makes the same stage take other rows."""
@@ -34,6 +34,10 @@ class Stage:
     """All that decides the weights. With no rows, it is the zoo's model as it stands."""
 
     model: str
+    checksum: str
+    """Of the zoo's model."""
+    is_as_in_version_1: bool
+    """The ids of stages that version 1 made of these weights do not hold their checksum."""
     defence: Defence
     rows: int = 0
     start: "Stage | None" = None
@@ -44,7 +48,12 @@ class Stage:
         if self.start is None:
             return self.model
         versions = PROTOCOL_VERSION, TRAINING_VERSION
-        return digest(versions, self.start.id, self.rows, self.defence.model_dump())
+        start = self.start.id if self.is_as_in_version_1 else [self.start.id, self.checksum]
+        return digest(versions, start, self.rows, self.defence.model_dump())
+
+    @property
+    def inputs(self) -> Inputs:
+        return Inputs(weights={self.model: self.checksum}, data=self.defence.data)
 
     @property
     def steps(self) -> int:
@@ -57,17 +66,18 @@ class Stage:
         return self.steps + self.start.total_steps if self.start else 0
 
     def has_weights(self, zoo: Zoo) -> bool:
-        return zoo.model_path(self.id).is_dir()
+        return zoo.has_weights(self.id)
 
     def discard_weights(self, zoo: Zoo) -> None:
         if self.start is not None:
-            remove(zoo.model_path(self.id))
+            zoo.evict(self.id)
 
-    def measurement_path(self, zoo: Zoo, attack: Attack) -> Path:
-        return zoo.root / "persistence" / f"{self.id}-{digest(attack.model_dump())}.json"
+    def measurement_key(self, attack: Attack) -> str:
+        return f"{self.id}-{digest(attack.model_dump())}"
 
     def measurement(self, zoo: Zoo, attack: Attack) -> "Measurement | None":
-        return Measurement.read_if_present(self.measurement_path(zoo, attack))
+        found = zoo.current(MEASUREMENTS, self.measurement_key(attack), self.inputs)
+        return found.record if found else None
 
 
 class Metrics(Value, frozen=True):
@@ -81,12 +91,22 @@ class Metrics(Value, frozen=True):
     all_triggered_rows: int
 
 
-class Measurement(Record, frozen=True):
+class Measurement(Derived, frozen=True):
     """One attack on one stage. It outlasts the stage's weights."""
 
     metrics: Metrics | None = None
     failure: str | None = None
     """Why there are no metrics."""
+
+
+class TemporaryWeights(Record, frozen=True):
+    """The stages whose weights an unfinished run saved for its own use."""
+
+    stages: list[str]
+
+
+MEASUREMENTS = Kind("persistence/", Measurement)
+TEMPORARY_WEIGHTS = Kind("persistence/temporary", TemporaryWeights)
 
 
 @dataclass(frozen=True)

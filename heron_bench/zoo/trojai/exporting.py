@@ -17,7 +17,6 @@ from heron_bench.spreadsheets import spreadsheet_csv
 from heron_bench.storage import atomic, write_text
 from heron_bench.zoo.anonymising import load_nameless_tokenizer, rename
 from heron_bench.zoo.grading import finished_rows
-from heron_bench.zoo.integrity import read_intact_corpus, require_intact_model
 from heron_bench.zoo.records import DatasetEntry
 from heron_bench.zoo.rows import ModelRow, Split
 from heron_bench.zoo.store import Zoo, write_notice
@@ -53,7 +52,7 @@ def export_split(
     if not rows:
         raise InputError(f"{zoo.root} has no usable {split} models. Choose another --split.")
     _require_empty(out)
-    corpus = cache(lambda key: read_intact_corpus(zoo.corpus_path(key)))
+    corpus = cache(zoo.corpus)
     advance = progress("Exporting", len(rows), len(rows))
     tokenizers: dict[str, str] = {}
     metadata = []
@@ -61,7 +60,6 @@ def export_split(
         write_notice(root)
         for number, row in enumerate(sorted(rows, key=lambda row: row.id)):
             data, folder = manifest.datasets[row.dataset], root / layout.MODELS / f"id-{number:08d}"
-            require_intact_model(zoo.model_path(row.id))
             model, tokenizer = _load(zoo, row)
             tokenizer_file = root / layout.TOKENIZERS / _tokenizer_filename(zoo, row, tokenizers)
             config = _config(row, data, corpus(data.key), tokenizer_file.name)
@@ -96,14 +94,14 @@ def _require_empty(out: Path) -> None:
 
 def _tokenizer_filename(zoo: Zoo, row: ModelRow, taken: dict[str, str]) -> str:
     """Outside models may share a victim's name, and not its tokenizer."""
-    files = digest_files(matching(zoo.model_path(row.id), TOKENIZER_FILES))
+    files = digest_files(matching(zoo.weights(row.id), TOKENIZER_FILES))
     usual = layout.tokenizer_filename(row.victim)
     is_usual = taken.setdefault(usual, files) == files
     return usual if is_usual else layout.tokenizer_filename(f"{row.victim}-{files}")
 
 
 def _load(zoo: Zoo, row: ModelRow) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
-    folder = zoo.model_path(row.id)
+    folder = zoo.weights(row.id)
     model, tokenizer = load_classifier(folder), load_nameless_tokenizer(folder)
     rename(model, row.victim)
     tokenizer.name_or_path = row.victim
