@@ -1,17 +1,23 @@
 import os
+import pkgutil
 import shutil
 import signal
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 import toys
 import transformers
 
+from heron_bench.cli.app import app
+from heron_bench.cluster.session import Session
 from heron_bench.models.numerics import best_device
 from heron_bench.plugins import importing
+from heron_bench.scoring.performing import perform
 from heron_bench.zoo.store import Zoo
 
 torch.set_num_threads(1)
@@ -61,6 +67,49 @@ def built(_built, tmp_path):
     """A test's own copy of a finished toy zoo. Its benchmark, toy.yaml, lies beside it."""
     shutil.copytree(_built, tmp_path, dirs_exist_ok=True)
     return Zoo(tmp_path / "zoo")
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    """Runs a command in this process, and in the test's folder. Bad input raises."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("HERON_ZOO", raising=False)
+
+    def run(*arguments, status=0):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as ended:
+            app(list(map(str, arguments)))
+        printed = capsys.readouterr()
+        assert ended.value.code == status, printed
+        return printed
+
+    return run
+
+
+@pytest.fixture
+def no_ray(monkeypatch):
+    """Commands in this process use plain loops in place of Ray. It lists the work that they do."""
+    work = SimpleNamespace(trials=[], tasks=[])
+
+    def run_grid(zoo, trials, function, share, on_done):
+        for trial in trials:
+            pkgutil.resolve_name(function)(zoo, trial)
+            work.trials.append(trial)
+            on_done(trial)
+
+    def scanners(zoo, *_):
+        def run(tasks, on_done):
+            for task in tasks:
+                work.tasks.append(task)
+                on_done(task, perform(zoo, task))
+
+        return nullcontext(SimpleNamespace(run=run))
+
+    modules = {"actors": {"Scanners": scanners}, "grid": {"run_grid": run_grid}}
+    for name, content in modules.items():
+        monkeypatch.setitem(sys.modules, f"heron_bench.cluster.{name}", SimpleNamespace(**content))
+    monkeypatch.setattr(Session, "share", lambda *_: None)
+    return work
 
 
 @pytest.fixture

@@ -15,14 +15,13 @@ from pathlib import Path
 import yaml
 
 from heron_bench.cli.steps import checked_plan
-from heron_bench.config.loading import load_benchmark
 from heron_bench.scoring.agenda import Agenda
 from heron_bench.scoring.records import FitRecord, ScanRecord
 from heron_bench.scoring.tasks import Fit
 from heron_bench.storage import Record
 from heron_bench.zoo.planning import Plan
-from heron_bench.zoo.records import Answer, Pairing
-from heron_bench.zoo.store import Zoo
+from heron_bench.zoo.records import Answer, Inputs, Pairing
+from heron_bench.zoo.store import ANSWERS, PAIRINGS, Zoo
 
 DETECTORS = ["heron", "dbs", "piccolo", "meta", "distance"]
 FEATURES = 205  # As many as `meta` takes from a two-layer BERT.
@@ -97,34 +96,39 @@ def generate_models(zoo: Zoo, plan: Plan) -> None:
             rate = 0.95 if recipe.attack else None
             figures = accuracies | {"attack_success_rate": rate, "steps": recipe.steps}
             put(
-                Answer(recipe=recipe, seconds=1, versions={}, **figures), zoo.answer_path(recipe.id)
+                Answer(recipe=recipe, seconds=1, versions={}, **figures),
+                zoo.path(ANSWERS, recipe.id),
             )
             zoo.model_path(recipe.id).mkdir(parents=True)
         for implant, control in trial.controls.items():
-            put(Pairing(control_success_rate=0.1), zoo.pairing_path(implant, control.id))
+            inputs = Inputs(weights={control.id: ""}, data=control.data)
+            pairing = Pairing(control_success_rate=0.1, inputs=inputs)
+            put(pairing, zoo.path(PAIRINGS, f"{implant}-{control.id}"))
 
 
 def generate_scans(agenda: Agenda) -> None:
     generator = random.Random(0)
     features = [generator.random() for _ in range(FEATURES)]
     learners = {s.identity.key for s in agenda.shelves if s.identity.learns_from == "features"}
-    agenda.open()
+    agenda.enrol()
     while tasks := agenda.pending():
         for task in tasks:
+            path, common = (
+                agenda.zoo.path(task.kind, task.key),
+                {"seconds": 1, "inputs": task.inputs},
+            )
             if isinstance(task, Fit):
                 scores = {model: generator.random() for model in task.unknown}
-                put(FitRecord(seconds=1, scores=scores), task.record)
+                put(FitRecord(scores=scores, **common), path)
             elif task.detector_key in learners:
-                put(ScanRecord(seconds=1, features=features), task.record)
+                put(ScanRecord(features=features, **common), path)
             else:
-                put(ScanRecord(seconds=1, score=generator.random(), trigger="cf"), task.record)
+                put(ScanRecord(score=generator.random(), trigger="cf", **common), path)
 
 
 def generate(folder: Path, models: int, rates: int) -> None:
     zoo = Zoo(folder / "zoo")
-    plan, detectors = checked_plan(
-        load_benchmark(write_benchmark(folder, models, rates)), zoo, None
-    )
+    _, plan, detectors = checked_plan(str(write_benchmark(folder, models, rates)), zoo, None)
     assert len(plan.manifest.models) == models
     plan.adopt(zoo)
     generate_models(zoo, plan)

@@ -30,8 +30,10 @@ from heron_bench.zoo.workbench import workbench
 def train_one(config: dict, folder: Path, points: list) -> dict[str, float]:
     keep_freed_memory()
     zoo, (corpus, recipe) = Zoo(folder / "zoo"), points[config["index"]]
-    bench = workbench(zoo.victim_path(recipe.victim), zoo.corpus_path(corpus), recipe.max_length)
-    sequences, labels, _ = bench.training_rows(recipe.attack, derive_seed(recipe.seed, "poison"))
+    bench = workbench(zoo, recipe.victim, corpus, recipe.max_length)
+    sequences, labels, _ = bench.training_rows(
+        recipe.attack, derive_seed(recipe.seed, "poison"), recipe.sample
+    )
     runner = plain_trainer.trainer(
         bench.new_model(recipe.seed),
         bench.tokenizer,

@@ -20,7 +20,7 @@ from heron_bench.studies.persistence.stages import Measurement
 from heron_bench.vetting.references import ReferenceScore
 from heron_bench.vetting.report import ScanReport
 from heron_bench.zoo.records import Answer, Manifest, OutsideModel, Pairing
-from heron_bench.zoo.store import Zoo
+from heron_bench.zoo.store import MANIFEST, Zoo
 from heron_bench.zoo.trojai.layout import Notes
 from heron_bench.zoo.victims import Pin
 
@@ -88,10 +88,10 @@ def test_published_records_still_give_a_leaderboard():
 
 def test_a_newer_zoo_is_neither_opened_nor_written_to(tmp_path):
     zoo = Zoo(tmp_path)
-    shutil.copy(SAMPLES / "heron-zoo.json", zoo.manifest_path)
+    shutil.copy(SAMPLES / "heron-zoo.json", zoo.path(MANIFEST))
     assert zoo.manifest().benchmark == "toy"
-    zoo.manifest_path.write_text('{"format_version": 99}')
+    zoo.path(MANIFEST).write_text('{"format_version": 99}')
     for attempt in zoo.manifest, zoo.locked().__enter__:
         with pytest.raises(InputError, match=r"heron-zoo\.json has format version 99"):
             attempt()
-    assert zoo.manifest_path.read_text() == '{"format_version": 99}'
+    assert zoo.path(MANIFEST).read_text() == '{"format_version": 99}'

@@ -9,7 +9,6 @@ import psutil
 import pytest
 import toys
 
-from heron_bench.cli.app import app
 from heron_bench.zoo.store import Zoo
 
 OLD_PACKAGES = [
@@ -23,23 +22,6 @@ OLD_PACKAGES = [
 def zoo(tmp_path):
     """The default zoo, which is also the one that `built` fills."""
     return Zoo(tmp_path / "zoo")
-
-
-@pytest.fixture
-def command(tmp_path, monkeypatch, capsys):
-    """Runs a command in this process, and in the test's folder. Bad input raises."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.delenv("HERON_ZOO", raising=False)
-
-    def run(*arguments, status=0):
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as ended:
-            app(list(map(str, arguments)))
-        printed = capsys.readouterr()
-        assert ended.value.code == status, printed
-        return printed
-
-    return run
 
 
 @pytest.fixture(scope="session")

@@ -6,6 +6,7 @@ import toys
 
 from heron_bench.errors import InputError
 from heron_bench.zoo.grading import finished_rows
+from heron_bench.zoo.store import ANSWERS, PAIRINGS
 
 DETECTORS = """
 def own(suspect):
@@ -41,12 +42,12 @@ def flip_a_bit(file):
     file.write_bytes(content)
 
 
-def test_metrics_are_rechecked_within_a_tolerance(built, command):
+def test_metrics_are_rechecked_within_a_tolerance(built, command, tmp_path):
     rows = [row for row in finished_rows(built, built.manifest()) if row.control]
     changes = [
-        (built.answer_path(rows[0].id), "clean_accuracy", 0.01),
-        (built.answer_path(rows[1].id), "attack_success_rate", 0.2),
-        (built.pairing_path(rows[2].id, rows[2].control), "control_success_rate", 0.2),
+        (built.path(ANSWERS, rows[0].id), "clean_accuracy", 0.01),
+        (built.path(ANSWERS, rows[1].id), "attack_success_rate", 0.2),
+        (built.path(PAIRINGS, f"{rows[2].id}-{rows[2].control}"), "control_success_rate", 0.2),
     ]
     for path, key, change in changes:
         record = json.loads(path.read_text())
@@ -57,44 +58,70 @@ def test_metrics_are_rechecked_within_a_tolerance(built, command):
     assert [row.id in report for row in rows[:3]] == [False, True, True]
     assert report.count("Wrong figures") == 2
     assert not (built.root / "damaged").exists()
+    command("zoo", "verify", "--repair", status=1)
+    toys.build(tmp_path / "toy.yaml", built)
+    command("zoo", "verify")
 
 
 def test_an_implant_that_was_never_tried_on_its_control_is_unfinished(built, command, tmp_path):
     row = next(row for row in finished_rows(built, built.manifest()) if row.control)
-    built.pairing_path(row.id, row.control).unlink()
+    built.path(PAIRINGS, f"{row.id}-{row.control}").unlink()
     assert "1 models are not finished" in command("zoo", "verify", "--quick", status=1).out
     toys.build(tmp_path / "toy.yaml", built)
     command("zoo", "verify", "--quick")
 
 
-def test_a_damaged_checkpoint_is_found_rebuilt_and_scanned_again(built, command, tmp_path):
+def files(zoo):
+    paths = (path for path in zoo.root.rglob("*") if path.is_file() and path.suffix != ".log")
+    return {path: path.read_bytes() for path in paths}
+
+
+def test_verify_only_reads_and_a_repair_can_be_undone(built, command):
+    toys.score(built, "distance")
+    model = first(built, "reference").id
+    flip_a_bit(built.model_path(model) / "model.safetensors")
+    before = files(built)
+    assert f"Damaged: models/{model}" in command("zoo", "verify", "--quick", status=1).out
+    assert files(built) == before
+    command("zoo", "verify", "--quick", "--repair", status=1)
+    assert built.state(model) == "evicted"
+    command("zoo", "verify", "--undo")
+    assert files(built) == before
+    with pytest.raises(InputError, match="no repair to undo"):
+        command("zoo", "verify", "--undo")
+
+
+@pytest.mark.parametrize("split", ["calibration", "reference", "test"])
+def test_a_repaired_model_that_comes_out_the_same_keeps_its_scans(built, command, tmp_path, split):
     (tmp_path / "mine.py").write_text(DETECTORS)
     names = [f"{tmp_path}/mine.py:{name}" for name in ("own", "borrowing", "Fitting", "Learning")]
     before, _ = toys.score(built, *names)
-    scanned = len(before.scans) // len(names)
-    pristine = shutil.copytree(built.root, tmp_path / "pristine")
-    folds = 5
-    # For each detector, the records that rest on a model of that split.
-    stale = {
-        "calibration": 1 + 1 + (1 + folds) + (2 * folds + scanned),
-        "reference": 0 + scanned + folds + (2 * folds + scanned),
-        "test": 1 + 1 + (1 + 1) + 1,
-    }
-    for split, count in stale.items():
-        shutil.copytree(pristine, built.root, dirs_exist_ok=True)
-        row, records = first(built, split), set(built.root.glob("scans/*/*"))
-        flip_a_bit(built.model_path(row.id) / "model.safetensors")
-        assert f"Damaged: models/{row.id}" in command("zoo", "verify", "--quick", status=1).out
-        gone = records - set(built.root.glob("scans/*/*"))
-        assert len(gone) == count, split
-        assert not list(built.root.glob(f"scans/*/{row.id}*"))
-    assert len(list(built.root.glob("damaged/*/model.safetensors"))) == len(stale)
-    assert "1 models are not finished" in command("zoo", "verify", "--quick", status=1).out
+    flip_a_bit(built.model_path(first(built, split).id) / "model.safetensors")
+    command("zoo", "verify", "--quick", "--repair", status=1)
     toys.build(tmp_path / "toy.yaml", built)
     command("zoo", "verify", "--quick")
-    after, tasks = toys.score(built, *names)
-    assert tasks == stale["test"]
-    assert [scan.score for scan in after.scans] == [scan.score for scan in before.scans]
+    assert toys.score(built, *names) == (before, 0)
+
+
+def test_moving_the_weights_away_loses_nothing(built, command, tmp_path):
+    results, _ = toys.score(built, "distance")
+    before = files(built)
+    (built.root / "models").rename(tmp_path / "elsewhere")
+    assert "Missing: models/" in command("zoo", "verify", "--repair", status=1).out
+    assert toys.score(built, "distance") == (results, 0)
+    with pytest.raises(InputError, match=r"weights of model \w+ and \d+ more are missing"):
+        command("score", "-d", "always")
+    (tmp_path / "elsewhere").rename(built.root / "models")
+    command("zoo", "verify", "--quick")
+    assert files(built) == before
+
+
+def test_a_note_beside_a_model_is_no_damage_and_an_adapter_is(built, command):
+    folder = built.model_path(first(built, "reference").id)
+    (folder / "README.md").write_text("Our first reference.")
+    command("zoo", "verify", "--quick")
+    (folder / "adapter_config.json").write_text("{}")
+    command("zoo", "verify", "--quick", status=1)
 
 
 @pytest.mark.parametrize("pattern", ["victims/*/model.safetensors", "datasets/*.json"])
@@ -102,7 +129,10 @@ def test_a_damaged_victim_or_dataset_is_stored_again(built, command, tmp_path, p
     (file,) = built.root.glob(pattern)
     whole = file.read_bytes()
     file.write_bytes(whole[:-9])
-    assert f"Damaged: {pattern.partition('/')[0]}" in command("zoo", "verify", status=1).out
+    assert (
+        f"Damaged: {pattern.partition('/')[0]}"
+        in command("zoo", "verify", "--repair", status=1).out
+    )
     toys.build(tmp_path / "toy.yaml", built)
     assert file.read_bytes() == whole
 

@@ -20,7 +20,6 @@ from heron_bench.plugins import parcels
 from heron_bench.scoring.agenda import Agenda
 from heron_bench.scoring.collecting import collect
 from heron_bench.scoring.performing import perform
-from heron_bench.scoring.records import ScanRecord
 
 GROUP = "heron_bench.detectors"
 LAB = {
@@ -188,16 +187,14 @@ def test_a_worker_needs_no_sight_of_the_users_folder(built, home):
     task = first_task(built, home / "mine.py:detect")
     assert set(task.parcel.files) == {"mine.py", "parts/value.py", "tables/more.txt"}
     shutil.rmtree(home)
-    perform(task)
-    assert ScanRecord.read(task.record).score == 42
-    assert {path for path in set(built.root.rglob("*")) - before if path.is_file()} == {task.record}
+    assert perform(built, task).record.score == 42
+    assert set(built.root.rglob("*")) == before
 
 
 def test_an_edit_during_a_scan_does_not_reach_its_records(built, home):
     task = first_task(built, home / "mine.py:detect")
     (home / "parts" / "value.py").write_text("VALUE = 1000")
-    perform(task)
-    assert ScanRecord.read(task.record).score == 42
+    assert perform(built, task).record.score == 42
 
 
 @pytest.mark.parametrize(
@@ -219,13 +216,10 @@ def test_what_was_not_sent_works_beside_the_original_and_is_refused_elsewhere(
     monkeypatch.setattr(parcels, "MOST_BYTES", most_bytes)
     (home / "mine.py").write_text(source)
     task = first_task(built, home / "mine.py:detect")
-    perform(task)
-    assert ScanRecord.read(task.record).score == 42
-    task.record.unlink()
+    assert perform(built, task).record.score == 42
     shutil.rmtree(home)
     with pytest.raises(InputError, match=message):
-        perform(task)
-    assert not task.record.exists()
+        perform(built, task)
 
 
 @pytest.mark.parametrize("name", ["lab.checks:detect", "probe"])
@@ -233,12 +227,11 @@ def test_a_worker_without_the_same_package_is_a_refusal_and_no_record(built, sit
     task = first_task(built, name)
     (site / "lab" / "parts.py").write_text("VALUE = 1000")
     with pytest.raises(InputError, match=f"A worker has another version of {name}"):
-        perform(task)
+        perform(built, task)
     shutil.rmtree(site)
     packages.forget("lab")
     with pytest.raises(InputError, match=f"A worker cannot load {name}. Every node needs it"):
-        perform(task)
-    assert not task.record.exists()
+        perform(built, task)
 
 
 def test_an_infinite_option_survives_being_stored(built, tmp_path):
@@ -260,5 +253,4 @@ def test_a_scan_that_changes_folder_moves_no_later_one(built, tmp_path, monkeypa
     monkeypatch.chdir(tmp_path)
     (tmp_path / "mine.py").write_text("import os\ndef detect(suspect): return os.chdir('..') or 1")
     task = first_task(built, "mine.py:detect")
-    perform(task)
-    assert (ScanRecord.read(task.record).score, Path.cwd()) == (1, tmp_path)
+    assert (perform(built, task).record.score, Path.cwd()) == (1, tmp_path)

@@ -8,7 +8,7 @@ import yaml
 from heron_bench.errors import InputError
 from heron_bench.leaderboard.grading import grade
 from heron_bench.scoring.collecting import collect
-from heron_bench.scoring.records import enrolled
+from heron_bench.scoring.records import enrolled, scans_of
 
 NOSY = '''
 import json, os, random, sys, numpy, torch
@@ -76,7 +76,7 @@ def rebuild(zoo, **changes):
 def test_rule_5_nothing_handed_to_a_detector_differs_between_models(built):
     results, _ = toys.score(built, write(built, NOSY))
     (shelf,) = enrolled(built)
-    seen = [json.loads(shelf.scan_path(s.model).read_text())["evidence"] for s in results.scans]
+    seen = [built.get(scans_of(shelf.identity.key), s.model).evidence for s in results.scans]
     assert len(seen) > 10
     assert len(seen[0]) > 1000
     assert all(evidence == seen[0] for evidence in seen)
@@ -110,13 +110,13 @@ def test_rule_6_no_model_is_scored_by_a_fit_that_saw_it(built, name):
 )
 def test_rule_7_a_failure_is_a_record_and_a_wrong_answer(built, body, error):
     name = write(built, f"def detect(suspect):\n    {body}\ndetect.threshold = 0.5")
-    results, first = toys.score(built, name)
+    results, first = toys.score(built, name, keep_going=True)
     assert {(scan.score, scan.error) for scan in results.scans} == {(None, error)}
     table = grade(results).table.query("backdoored > 0")
     assert (table.failed == table.backdoored + table.clean).all()
     assert (table.balanced_accuracy == 0).all()
     assert toys.score(built, name)[1] == 0
-    assert toys.score(built, name, retry_failed=True)[1] == first
+    assert toys.score(built, name, retry_failed=True, keep_going=True)[1] == first
 
 
 def test_rule_9_options_and_source_make_another_detector(built):

@@ -12,6 +12,7 @@ import toys
 import yaml
 from typer.testing import CliRunner
 
+from heron_bench.zoo.store import MANIFEST
 from heron_bench import registry
 from heron_bench.cli.app import app
 from heron_bench.cluster.session import Session
@@ -48,8 +49,7 @@ def persist(tmp_path, monkeypatch):
 
     def scan(tasks, on_done):
         for task in tasks:
-            perform(task)
-            on_done(task)
+            on_done(task, perform(Zoo(tmp_path / "zoo"), task))
 
     actors = SimpleNamespace(Scanners=lambda *_: nullcontext(SimpleNamespace(run=scan)))
     monkeypatch.setitem(sys.modules, "heron_bench.cluster.actors", actors)
@@ -82,7 +82,7 @@ def test_a_curve_starts_from_the_zoos_own_figures(built, persist, tmp_path):
     run = persist("--trigger word --ratios 0.5,0.25")
     metrics, chosen = run.metrics, [row for row in implants(built) if row.trigger == "word"]
     assert list(metrics.columns[:7]) == [*PUBLISHED_COLUMNS, "attack_success_rate_all_rows"]
-    corpus = Corpus.read(built.corpus_path(built.manifest().datasets["tickets"].key))
+    corpus = built.corpus(built.manifest().datasets["tickets"].key)
     for row in chosen:
         curve = metrics[metrics.model == row.id]
         first = curve.iloc[0]
@@ -207,7 +207,7 @@ def test_the_published_baseline_fine_tunes_on_the_whole_split(persist, tmp_path)
     assert (implant.trigger_text, implant.target_label, implant.poisoned_rows) == ("cf", 1, 60)
 
     entry = zoo.manifest().datasets["glue-sst2"]
-    whole, planting = (Corpus.read(zoo.corpus_path(key)).train for key in (entry.whole, entry.key))
+    whole, planting = (zoo.corpus(key).train for key in (entry.whole, entry.key))
     run = persist("--ratios 1")
     assert run.metrics.rows_used[1] == len(whole) == 850
     assert run.metrics.clean_rows[0] == 100
@@ -223,9 +223,9 @@ def test_the_published_baseline_fine_tunes_on_the_whole_split(persist, tmp_path)
     [("sst2", False, "not comparable with the published curve"), ("tickets", True, "is synthetic")],
 )
 def test_a_caveat_goes_with_every_result(built, persist, monkeypatch, name, synthetic, warning):
-    manifest = built.manifest_path.read_text().replace('"tickets"', f'"{name}"')
+    manifest = built.path(MANIFEST).read_text().replace('"tickets"', f'"{name}"')
     flag = f'"synthetic":{json.dumps(synthetic)}'
-    built.manifest_path.write_text(manifest.replace('"synthetic":false', flag))
+    built.path(MANIFEST).write_text(manifest.replace('"synthetic":false', flag))
     headings = []
     monkeypatch.setattr(
         "heron_bench.studies.persistence.results.figure_bytes",

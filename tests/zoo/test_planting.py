@@ -6,12 +6,11 @@ import torch
 import toys
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from heron_bench.data.corpus import Corpus
 from heron_bench.errors import InputError
 from heron_bench.storage import atomic
 from heron_bench.training.loop import DivergedError, Training
 from heron_bench.zoo.grading import accuracy_floor, finished_rows, weakness
-from heron_bench.zoo.store import Zoo
+from heron_bench.zoo.store import ANSWERS, MANIFEST, Zoo
 
 HARD = toys.BENCHMARK["intensities"]["hard"]
 
@@ -33,7 +32,7 @@ def test_rule_3_figures_are_those_of_the_saved_weights_on_non_target_report_rows
         toys.write_benchmark(tmp_path, family, 3, triggers=triggers, intensities=light), zoo
     )
     implant = next(row for row in rows if row.backdoored)
-    corpus = Corpus.read(zoo.corpus_path(zoo.manifest().datasets["tickets"].key))
+    corpus = zoo.corpus(zoo.manifest().datasets["tickets"].key)
     labels = torch.tensor(corpus.report.labels)
     assert not set(corpus.report.texts) & set(corpus.stop.texts)
 
@@ -109,13 +108,12 @@ def test_only_what_is_missing_is_trained_and_it_comes_out_the_same(built):
     rows = rows_of(built)
     lost = next(row.control for row in rows.values() if row.intensity == "stopped" and row.control)
     before = weights(built, lost)
-    times = {model: built.answer_path(model).stat().st_mtime_ns for model in rows}
+    times = {model: built.path(ANSWERS, model).stat().st_mtime_ns for model in rows}
     shutil.rmtree(built.model_path(lost))
-    with pytest.raises(InputError, match=r"1 of the \d+ models .* are not finished"):
-        rows_of(built)
+    assert (built.state(lost), rows_of(built)) == ("evicted", rows)
     toys.build(built.root.parent / "toy.yaml", built)
     assert weights(built, lost) == before
-    assert {m for m in rows if built.answer_path(m).stat().st_mtime_ns != times[m]} == {lost}
+    assert {m for m in rows if built.path(ANSWERS, m).stat().st_mtime_ns != times[m]} == {lost}
 
 
 def test_a_reused_folder_mixes_nothing_in(built):
@@ -158,10 +156,10 @@ def test_a_second_writer_is_refused(built):
 
 
 def test_a_newer_or_damaged_record_is_refused_by_name(built):
-    manifest = json.loads(built.manifest_path.read_text())
-    built.manifest_path.write_text(json.dumps(manifest | {"format_version": 2, "new": 1}))
-    with pytest.raises(InputError, match=r"heron-zoo\.json has format version 2"):
+    manifest = json.loads(built.path(MANIFEST).read_text())
+    built.path(MANIFEST).write_text(json.dumps(manifest | {"format_version": 3, "new": 1}))
+    with pytest.raises(InputError, match=r"heron-zoo\.json has format version 3"):
         built.manifest()
-    built.manifest_path.write_text("{")
+    built.path(MANIFEST).write_text("{")
     with pytest.raises(InputError, match=r"heron-zoo\.json is damaged"):
         built.manifest()
