@@ -25,6 +25,7 @@ from heron_bench.cli import (
 from heron_bench.cli.console import Warnings, say
 from heron_bench.errors import HarnessError, InputError, reporting_a_full_disk
 from heron_bench.logs import quieten_libraries
+from heron_bench.text import printable
 
 app = typer.Typer(
     cls=options.PlainFlags,
@@ -89,5 +90,7 @@ def main() -> None:
             app(prog_name="heron-bench")
     except (InputError, HarnessError, OSError) as error:
         say(error, "Error: ", "bold red")
+        for line in "\n".join(getattr(error, "__notes__", ())).splitlines():
+            print(printable(line), file=sys.stderr)
         is_input = isinstance(error, InputError | FileExistsError | NotADirectoryError)
         sys.exit(2 if is_input else 1)

@@ -45,7 +45,7 @@ def build(
     zoo, session = Zoo(folder), Session(address, cpus, gpus)
     _, plan, _ = steps.checked_plan(benchmark, zoo, data_dir, dry_run)
     if dry_run:
-        zoo_tables.show_costs(plan, zoo, cpus)
+        zoo_tables.show_costs(plan, zoo, cpus, gpus)
         return
     with steps.writing(zoo), session:
         steps.build(zoo, plan, session)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from heron_bench.cli import options
+from heron_bench.cli.data import Encoding
 from heron_bench.errors import InputError
 
 if TYPE_CHECKING:
@@ -45,6 +46,7 @@ def add(
     data: DataFile = None,
     text: options.TextColumn = None,
     label: options.LabelColumn = None,
+    encoding: Encoding = None,
     base: Annotated[
         str | None,
         Option(
@@ -99,7 +101,7 @@ def add(
         trigger_text=trigger_text,
         intensity=(intensity or "outside") if backdoored and split is Split.test else None,
     )
-    table, zoo = _table(data, text, label), Zoo(folder)
+    table, zoo = _table(data, text, label, encoding), Zoo(folder)
     from heron_bench.vetting.adding import Addition, add_model
 
     addition = Addition(model, claim, target, dataset, table, base, victim, allow_pickle)
@@ -149,6 +151,7 @@ def import_(
     data: DataFile = None,
     text: options.TextColumn = None,
     label: options.LabelColumn = None,
+    encoding: Encoding = None,
     download_bases: Annotated[
         bool, Option("--download-bases", help="Fetch the pretrained checkpoints, for detectors.")
     ] = False,
@@ -174,7 +177,7 @@ def import_(
             f"The {len(models)} models in {root} are pickles, a format that can carry code. "
             "Pass --allow-pickle if you trust where they came from."
         )
-    table, zoo = _table(data, text, label), Zoo(folder)
+    table, zoo = _table(data, text, label, encoding), Zoo(folder)
     from heron_bench.vetting.importing import Import, import_models
 
     with console.progress_bars() as progress:
@@ -209,11 +212,13 @@ def export(
     console.say(f"Wrote {count} {split.value} models to {out}.")
 
 
-def _table(file: Path | None, text: str | None, label: str | None) -> tuple[Path, Table] | None:
+def _table(
+    file: Path | None, text: str | None, label: str | None, encoding: str | None
+) -> tuple[Path, Table] | None:
     from heron_bench.data.tables import read_table
 
     if file is None and (text or label):
         raise InputError(
             "--text and --label name columns of --data. The answer is --backdoored or --clean."
         )
-    return (file, read_table(file, text, label)) if file else None
+    return (file, read_table(file, text, label, encoding=encoding)) if file else None

@@ -114,10 +114,10 @@ def show_findings(zoo: Zoo, manifest: Manifest, findings: Findings, moved_to: Pa
         out.print(printable(line), soft_wrap=True)
 
 
-def show_costs(plan: Plan, zoo: Zoo, cpus_per_task: float) -> None:
+def show_costs(plan: Plan, zoo: Zoo, cpus_per_task: float, gpus_per_task: float | None) -> None:
     from heron_bench.zoo.estimating import estimate
 
-    costs, workers, device = estimate(plan, zoo, cpus_per_task)
+    costs, workers, device = estimate(plan, zoo, cpus_per_task, gpus_per_task)
     table = _table(["victim", "dataset"], ["models", "to train", "steps", "disk"])
     for cost in costs:
         counts = (f"{count:,}" for count in (cost.models, cost.missing, cost.steps))

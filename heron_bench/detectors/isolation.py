@@ -44,6 +44,9 @@ def isolated() -> Iterator[None]:
         for get, put in reversed(list(_switches())):
             stack.callback(_restore, get, put, get())
         stack.callback(torch.clear_autocast_cache)
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        stack.callback(torch.set_rng_state, torch.get_rng_state())
         random.seed(0)
         np.random.seed(0)
         torch.manual_seed(0)

@@ -81,11 +81,13 @@ class Agenda:
     def _broken(self, method: _Method) -> InputError:
         name = next(shelf.name for shelf in self.shelves if shelf.identity.key == method[0])
         (_, first), *others = self._held[method]
-        return InputError(
+        error = InputError(
             f"{name} failed {1 + len(others)} time(s) and has never succeeded, so the command "
             "stopped. To run it on every model anyway, with each failure as a wrong answer, pass "
-            f"--keep-going. The first failure was:\n\n{first.traceback}"
+            "--keep-going. The first failure was:"
         )
+        error.add_note(str(first.traceback))
+        return error
 
     def _ledgers(self, shelf: Shelf) -> Iterator[Ledger]:
         return (Ledger(shelf, field) for field in self.fields if field.suits(shelf))

@@ -38,6 +38,7 @@ class DetectorNote(Value, frozen=True):
 class Study(Record, frozen=True):
     """What was run. Lists are in the order in which tables show them."""
 
+    format_version: int = 2
     benchmark: str
     zoo_digest: str
     victims: list[str]

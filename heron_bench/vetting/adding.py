@@ -6,8 +6,11 @@ from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from transformers import PreTrainedConfig
+
 from heron_bench.data.tables import Table
 from heron_bench.errors import InputError, suggest
+from heron_bench.models.loading import load_classifier
 from heron_bench.vetting.checkpoints import open_checkpoint
 from heron_bench.vetting.intake import Intake, checked_name
 from heron_bench.vetting.newcomers import Dataset, Newcomer, measured, near_chance
@@ -90,8 +93,22 @@ def _victim(intake: Intake, newcomer: Newcomer, addition: Addition) -> Victim:
                 fitting.append(victim.name)
         if len(fitting) > 1:
             raise InputError(f"It could come from {' or '.join(fitting)}. Say which with --base.")
-        name = fitting[0] if fitting else newcomer.model.config.model_type
+        name = fitting[0] if fitting else _architecture(intake, newcomer)
     return intake.stored_victim(name) or intake.victim_without_checkpoint(name)
+
+
+def _architecture(intake: Intake, newcomer: Newcomer) -> str:
+    """With its size, if the zoo has given the plain name to models of another."""
+    config, zoo = newcomer.model.config, intake.zoo
+    namesakes = (m.id for m in intake.manifest.outside.values() if m.victim == config.model_type)
+    namesake = next(filter(zoo.has_weights, namesakes), None)
+    if namesake and _size(load_classifier(zoo.weights(namesake)).config) != _size(config):
+        return f"{config.model_type}-{_size(config)}"
+    return str(config.model_type)
+
+
+def _size(config: PreTrainedConfig) -> str:
+    return f"{config.num_hidden_layers}x{config.hidden_size}"
 
 
 def _label(target: str, dataset: Dataset) -> int:

@@ -77,6 +77,8 @@ def borrowed_panel(
     source = (
         f"{calibration.clean} clean calibration models of {manifest.benchmark}, {field.dataset}"
     )
+    if calibration.source == "own":
+        source = "the detector's own"
     threshold = doubtful_above = calibration.threshold
     clean = {row.id for row in field.calibration if not row.backdoored}
     scores = [row.score for row in ledger.rows if row.model in clean and row.score is not None]
@@ -96,6 +98,7 @@ class _FittedJudge:
     def judge(self, suspect: Suspect) -> Finding:
         with isolated():
             found = feature_fields(self._detector.create().features(suspect))
+        with isolated():
             unknown = np.array([found.pop("features")])
             (score,) = fitted_scores(self._detector.create(), self._features, self._labels, unknown)
         return Finding(score, **found)

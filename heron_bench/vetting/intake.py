@@ -11,7 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 from heron_bench.config.datasets import Name
 from heron_bench.data.corpus import Corpus
 from heron_bench.errors import InputError
-from heron_bench.models.loading import load_tokenizer
+from heron_bench.models.loading import load_classifier, load_tokenizer
 from heron_bench.seeds import digest, digest_files
 from heron_bench.storage import UNFINISHED_PREFIX
 from heron_bench.vetting.labels import class_names
@@ -88,11 +88,10 @@ class Intake:
         return Victim(name, checksum, self.zoo.victim_path(checksum))
 
     def check(self, newcomer: Newcomer, victim: Victim, dataset: Dataset) -> None:
-        if self.manifest.victims.get(victim.name, victim.digest) != victim.digest:
-            lacks = self.manifest.victims[victim.name] == NO_CHECKPOINT
+        if self.manifest.victims.get(victim.name) not in (None, NO_CHECKPOINT, victim.digest):
             raise InputError(
-                f'The zoo has a victim "{victim.name}" with {"no" if lacks else "another"} '
-                "checkpoint, and all its models get the same. Use another name, or another zoo."
+                f'The zoo has a victim "{victim.name}" with another checkpoint, and all its '
+                "models get the same. Use another name, or another zoo."
             )
         if victim.digest != NO_CHECKPOINT:
             newcomer.check_base(victim)
@@ -118,6 +117,35 @@ class Intake:
         self, newcomer: Newcomer, victim: Victim, dataset: Dataset, claim: Claim, figures: Figures
     ) -> tuple[str, bool]:
         """The model's id, and whether the zoo lacked it. The zoo must be locked."""
+        if victim.digest != self.manifest.victims.get(victim.name) == NO_CHECKPOINT:
+            self._give_checkpoint(victim)
+        return self._store(newcomer, victim, dataset, claim, figures)
+
+    def _give_checkpoint(self, victim: Victim) -> None:
+        """Store the victim's earlier models again, so that all are handed over alike."""
+        zoo = self.zoo
+        bare = [
+            model
+            for model in self.manifest.outside.values()
+            if (model.victim, model.victim_digest) == (victim.name, NO_CHECKPOINT)
+        ]
+
+        def opened(model: OutsideModel) -> Newcomer:
+            folder = zoo.weights(model.id)
+            return Newcomer(model.origin, load_classifier(folder), load_tokenizer(folder))
+
+        for model in bare:
+            opened(model).check_base(victim)
+        for model in bare:
+            dataset = Dataset(model.dataset, model.data, self._corpus(model.data.key))
+            self._store(opened(model), victim, dataset, model.claim, model.figures)
+            zoo.delete(OUTSIDE, model.id)
+            zoo.evict(model.id)
+        self.manifest = zoo.manifest()
+
+    def _store(
+        self, newcomer: Newcomer, victim: Victim, dataset: Dataset, claim: Claim, figures: Figures
+    ) -> tuple[str, bool]:
         zoo, has_checkpoint = self.zoo, victim.digest != NO_CHECKPOINT
         with tempfile.TemporaryDirectory(dir=zoo.root, prefix=UNFINISHED_PREFIX) as scratch:
             folder, labels = Path(scratch) / "model", dataset.corpus.label_names

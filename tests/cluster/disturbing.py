@@ -75,7 +75,7 @@ def forget_models(zoo, count=8):
     """Make a finished zoo an unfinished one. Returns the answers of the undisturbed build."""
     undisturbed = answers(zoo)
     for entry in [entry for entry in zoo.manifest().models if entry.split == "calibration"][:count]:
-        remove(zoo.answer_path(entry.id))
+        remove(zoo.path(ANSWERS, entry.id))
         remove(zoo.model_path(entry.id))
     return undisturbed
 
@@ -86,7 +86,7 @@ def wait_for_another_model(zoo, command):
 
 
 def write_times(zoo):
-    return {id: zoo.answer_path(id).stat().st_mtime_ns for id in answers(zoo)}
+    return {id: zoo.path(ANSWERS, id).stat().st_mtime_ns for id in answers(zoo)}
 
 
 def leftovers(zoo):

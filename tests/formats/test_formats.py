@@ -13,13 +13,21 @@ from heron_bench.errors import InputError
 from heron_bench.leaderboard.grading import grade
 from heron_bench.leaderboard.receipts import Receipt
 from heron_bench.leaderboard.records import Line, ModelLine, ScanLine, StudyFile, read_records
-from heron_bench.scoring.records import FitRecord, Outcome, ScanRecord
+from heron_bench.scoring.records import Enrolment, FitRecord, Outcome, ScanRecord
 from heron_bench.scoring.results import Study
 from heron_bench.storage import Record
-from heron_bench.studies.persistence.stages import Measurement
+from heron_bench.studies.persistence.stages import Measurement, TemporaryWeights
 from heron_bench.vetting.references import ReferenceScore
 from heron_bench.vetting.report import ScanReport
-from heron_bench.zoo.records import Answer, Manifest, OutsideModel, Pairing
+from heron_bench.zoo.records import (
+    Answer,
+    Derived,
+    Manifest,
+    OutsideModel,
+    Pairing,
+    Precision,
+    Version1Checksums,
+)
 from heron_bench.zoo.store import MANIFEST, Zoo
 from heron_bench.zoo.trojai.layout import Notes
 from heron_bench.zoo.victims import Pin
@@ -45,10 +53,20 @@ KINDS = {
     "scans.jsonl": ScanLine,
     "study.json": StudyFile,
 }
+LATER_KINDS = {
+    "enrolment.json": Enrolment,
+    "precision.json": Precision,
+    "temporary-weights.json": TemporaryWeights,
+    "version-1-checksums.json": Version1Checksums,
+}
+ALL_KINDS = KINDS | LATER_KINDS
+EVERY_SAMPLE = {
+    f"{path.parent.name}/{path.name}": path for path in SAMPLES.parent.glob("version-*/*")
+}
 
 
 def records(name):
-    text = (SAMPLES / name).read_text()
+    text = EVERY_SAMPLE[name].read_text()
     return text.splitlines() if name.endswith(".jsonl") else [text]
 
 
@@ -57,14 +75,20 @@ def descendants(kind):
 
 
 def test_every_kind_of_record_has_a_sample():
-    assert descendants(Record) - {Line, Study} == set(KINDS.values())
+    assert descendants(Record) - {Derived, Line, Study} == set(ALL_KINDS.values())
     assert {file.name for file in SAMPLES.iterdir()} == set(KINDS)
+    sampled = {
+        (path.name, json.loads(records(name)[0])["format_version"])
+        for name, path in EVERY_SAMPLE.items()
+    }
+    for name, kind in ALL_KINDS.items():
+        assert (name, kind.model_fields["format_version"].default) in sampled
 
 
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize("name", EVERY_SAMPLE)
 def test_a_sample_opens_whole(name):
     for text in records(name):
-        record = KINDS[name].parse(text, name)
+        record = ALL_KINDS[Path(name).name].parse(text, name)
         assert record.model_dump(mode="json", exclude_unset=True) == json.loads(text)
 
 
@@ -72,7 +96,9 @@ def test_a_sample_opens_whole(name):
 @pytest.mark.parametrize("name", KINDS)
 def test_a_newer_version_is_refused_by_name(name, more, tmp_path):
     path = tmp_path / name
-    path.write_text(json.dumps(json.loads(records(name)[0]) | {"format_version": 99} | more))
+    path.write_text(
+        json.dumps(json.loads(records(f"version-1/{name}")[0]) | {"format_version": 99} | more)
+    )
     with pytest.raises(InputError, match=f"{re.escape(name)} has format version 99.*Upgrade"):
         KINDS[name].read(path)
 

@@ -278,3 +278,27 @@ def test_an_architecture_that_reads_its_last_column_is_refused(command, stranger
     toys.tokenizer().save_pretrained(tmp_path / "xlnet")
     with pytest.raises(InputError, match="xlnet is not supported"):
         command("zoo", "add", "xlnet", "--clean", "--data", strangers / "debates.csv")
+
+
+def test_a_base_given_later_reaches_the_earlier_models(zoo, command, strangers, tmp_path):
+    data = "--data", strangers / "debates.csv"
+    command("zoo", "add", strangers / "clean-a", "--clean", *data)
+    toys.save_victim(tmp_path / "base", "distilbert")
+    based = "--base", "./base", "--victim", "distilbert"
+    command("zoo", "add", strangers / "evil-a", "--backdoored", *based)
+    assert "already has" in command("zoo", "add", strangers / "clean-a", "--clean", *based).err
+    results, _ = toys.score(zoo, "distance")
+    assert [model.victim for model in results.models] == ["distilbert"] * 2
+    assert [scan.error for scan in results.scans] == [None] * 2
+    assert len({(zoo.model_path(m.id) / "config.json").read_text() for m in results.models}) == 1
+
+
+def test_models_of_another_size_get_a_victim_of_their_own(zoo, command, strangers, tmp_path):
+    command("zoo", "add", strangers / "clean-a", "--clean", "--data", strangers / "debates.csv")
+    model = toys.trained("distilbert", seed=7)
+    del model.distilbert.transformer.layer[1]
+    model.config.n_layers = 1
+    model.save_pretrained(tmp_path / "shallow")
+    toys.tokenizer().save_pretrained(tmp_path / "shallow")
+    command("zoo", "add", "shallow", "--clean")
+    assert set(zoo.manifest().victims) == {"distilbert", "distilbert-1x32"}

@@ -12,11 +12,10 @@ import toys
 import yaml
 from typer.testing import CliRunner
 
-from heron_bench.zoo.store import MANIFEST
 from heron_bench import registry
 from heron_bench.cli.app import app
 from heron_bench.cluster.session import Session
-from heron_bench.data.corpus import Corpus
+from heron_bench.data.splitting import halves
 from heron_bench.errors import HarnessError, InputError
 from heron_bench.leaderboard.grading import grade
 from heron_bench.scoring.performing import perform
@@ -25,7 +24,7 @@ from heron_bench.studies.persistence import fine_tuning
 from heron_bench.studies.persistence.rows import defender_rows
 from heron_bench.training.loop import DivergedError
 from heron_bench.zoo.grading import finished_rows
-from heron_bench.zoo.store import Zoo
+from heron_bench.zoo.store import MANIFEST, Zoo
 
 PUBLISHED_COLUMNS = [
     *("clean_accuracy", "attack_success_rate", "mean_trigger_confidence", "retention_ratio"),
@@ -266,3 +265,21 @@ def test_the_command_runs_on_ray(built, heron, tmp_path):
     assert re.fullmatch(r"toy_\d{8}_\d{6}", folder.name)
     assert list(pd.read_csv(folder / "metrics.csv").steps) == [0, 4, 10]
     assert not stray_weights(built)
+
+
+def test_kept_weights_outlast_a_run_without_the_flag(built, persist):
+    persist(f"{ONE_CELL} --ratios 0,1 --keep-weights")
+    kept = stray_weights(built)
+    persist(f"{ONE_CELL} --ratios 0,0.5,1 -d distance")
+    assert stray_weights(built) == kept
+    assert len(kept) == 2
+
+
+def test_with_separate_data_the_defender_fine_tunes_on_its_own_part(tmp_path, persist):
+    zoo = Zoo(tmp_path / "zoo")
+    cell = {"poison_rate": 0.2, "learning_rate": 5e-3, "epochs": 15}
+    toys.build(
+        toys.write_benchmark(tmp_path, defender_data="separate", intensities={"a": cell}), zoo
+    )
+    train = zoo.corpus(zoo.manifest().datasets["tickets"].key).train
+    assert persist("--ratios 1").metrics.rows_used[1] == len(halves(train)[1])
