@@ -6,6 +6,7 @@ import time
 import psutil
 
 from heron_bench.storage import UNFINISHED_PREFIX, remove
+from heron_bench.zoo.store import ANSWERS
 
 SECONDS_ALLOWED = 240
 MARK = "suspect.model.classifier.bias[0].item()"
