@@ -59,7 +59,8 @@ def test_a_run_is_right_quiet_and_stays_on_loopback(heron, tmp_path, other_clust
     assert set(table.detector) == {"mine.py:detect", "always"}
     assert set(table.failed) == {0}
 
-    records = [json.loads(file.read_text()) for file in enrolled(zoo)[1].folder.iterdir()]
+    files = zoo.root.glob(f"scans/{enrolled(zoo)[1].identity.key}/*")
+    records = [json.loads(file.read_text()) for file in files]
     assert len(records) == 6
     assert len({record["evidence"]["process"] for record in records}) <= os.cpu_count()
     assert {record["evidence"]["nice"] for record in records} == {os.nice(0)}

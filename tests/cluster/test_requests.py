@@ -2,6 +2,7 @@
 
 import errno
 import logging
+import shutil
 import socket
 from pathlib import Path
 from types import SimpleNamespace
@@ -74,7 +75,7 @@ def test_an_address_where_nothing_listens_is_refused():
 def test_models_that_the_disk_cannot_hold_are_refused_before_ray_starts(tmp_path, monkeypatch):
     zoo = Zoo(tmp_path / "zoo")
     plan = toys.plan(toys.write_benchmark(tmp_path), zoo)
-    monkeypatch.setattr(stages.shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
     with pytest.raises(InputError, match="The missing models need"):
         stages.build(zoo, plan, session=None, progress=None)
 

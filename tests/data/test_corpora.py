@@ -53,7 +53,7 @@ def test_numeric_labels_keep_their_order(tmp_path):
 
 
 def test_a_rare_label_is_named(tmp_path):
-    with pytest.raises(InputError, match='no row labelled "biling"'):
+    with pytest.raises(InputError, match='labelled "biling".*at least 4 rows'):
         own(tmp_path, [*toys.tickets(100), ("a typo", "biling")])
 
 

@@ -35,8 +35,8 @@ def rows(zoo):
 
 def suspects(zoo, *models):
     (field,) = fields(zoo, zoo.manifest(), list(rows(zoo).values()))
-    folders = map(zoo.model_path, models)
-    return [Handover(field.setting, "cpu", [folder]).suspect(folder) for folder in folders]
+    lent = list(field.setting.references)
+    return [Handover(zoo, field.setting, "cpu", [each, *lent]).suspect(each) for each in models]
 
 
 def retouched(zoo, folder, backdoored=True, new_token=None):
@@ -63,7 +63,7 @@ def test_outside_models_make_a_zoo_on_their_own(add, command, zoo, tmp_path, cap
     assert shown[unknown]["origin"].endswith("evil-b")
     assert "2 backdoored and 2 clean" in command("zoo", "show").out
 
-    results, _ = toys.score(zoo, "always", "distance")
+    results, _ = toys.score(zoo, "always", "distance", keep_going=True)
     assert {(s.detector, s.error) for s in results.scans} == {
         ("always", None),
         ("distance", "LookupError"),
@@ -176,9 +176,9 @@ def test_a_second_answer_or_other_examples_are_refused(add, command, zoo, strang
 def test_a_damaged_outside_model_is_found_and_added_again(add, command, zoo):
     model = add("evil-a")
     (zoo.model_path(model) / "model.safetensors").write_bytes(b"")
-    assert "Add or import it again from" in command("zoo", "verify", status=1).out
-    with pytest.raises(InputError, match=f"{model} is missing"):
-        toys.score(zoo, "always")
+    assert "Add or import it again from" in command("zoo", "verify", "--repair", status=1).out
+    with pytest.raises(InputError, match=f"{model} are missing.*Add or import it again"):
+        command("score", "-d", "always")
     assert add("evil-a") == model
     command("zoo", "verify")
 

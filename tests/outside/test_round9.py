@@ -203,5 +203,6 @@ def test_pickles_of_transformers_4_are_imported_and_written(old_python, command,
     suspect = Suspect(load_classifier(folder), load_tokenizer(folder), pairs)
     suspect.model.name_or_path = implant.victim
     chances = logits(folder, examples.texts).softmax(-1)[range(len(pairs)), examples.labels]
+    chances = chances[chances > 0.5]  # Round 9 stages only examples that the model gets right.
     finding = Command(f"{old_python} doubt.py").scan(suspect)
     assert finding.score == pytest.approx(1 - chances.mean().item(), abs=1e-4)
