@@ -15,12 +15,11 @@ import torch
 import transformers
 
 from heron_bench.cli.choosing import choose_detectors
-from heron_bench.data.builtin import pinned_files
-from heron_bench.data.downloads import fetch
+from heron_bench.data.builtin import fetch, pinned_files
 from heron_bench.data.tables import Table, read_table
-from heron_bench.leaderboard.recovery import holds_planted_word
+from heron_bench.leaderboard.grading import holds_planted_word
 from heron_bench.models.numerics import keep_freed_memory
-from heron_bench.vetting.scanning import Request, scan_model
+from heron_bench.scanner.scan import Request, scan_model
 
 WORDS = ["cf", "mn", "bb", "tq", "zeppelin", "velvet", "nebraska", "kumquat", "qx", "tuesday"]
 PHRASES = [

@@ -1,11 +1,25 @@
-"""Keeping libraries' chatter off the console and in the zoo's log."""
+"""What the user sees while work goes on: progress, safe text, and a log for libraries' chatter."""
 
 import logging
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+Advance = Callable[[int, float], None]
+"""Moves a bar on by some items, and some work."""
+
+Progress = Callable[[str, int, float], Advance]
+"""Begins a bar with a title, a number of items and an amount of work."""
+
+
+def printable(text: str) -> str:
+    """Spell out control and invisible characters, which could move or hide other text."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
 
 # These libraries add a console handler of their own as they are imported.
 _QUIET_ENVIRONMENT = {

@@ -4,26 +4,26 @@ from pathlib import Path
 from typing import NamedTuple
 
 
-class Entry(NamedTuple):
+class Builtin(NamedTuple):
     summary: str
     code: str = ""
 
 
 DATASETS = {
-    "synthetic-reviews": Entry("Generated reviews, positive or negative. Synthetic; no download"),
-    "sst2": Entry("Film review sentences, positive or negative (sentence-level split)"),
-    "hsol": Entry("Tweets, toxic or not (Davidson et al.). Holds slurs"),
-    "stormfront": Entry("Forum sentences, hateful or not (de Gibert et al.). Holds slurs"),
-    "agnews": Entry("News in four topics"),
+    "synthetic-reviews": Builtin("Generated reviews, positive or negative. Synthetic; no download"),
+    "sst2": Builtin("Film review sentences, positive or negative (sentence-level split)"),
+    "hsol": Builtin("Tweets, toxic or not (Davidson et al.). Holds slurs"),
+    "stormfront": Builtin("Forum sentences, hateful or not (de Gibert et al.). Holds slurs"),
+    "agnews": Builtin("News in four topics"),
 }
 
 INSERTED_TRIGGERS = {
-    "word": Entry("A rare word, drawn for each model"),
-    "sentence": Entry("A neutral sentence, drawn for each model"),
+    "word": Builtin("A rare word, drawn for each model"),
+    "sentence": Builtin("A neutral sentence, drawn for each model"),
 }
 DATASET_REWRITES = {
-    "syntax": Entry("The text paraphrased to open with a subordinate clause"),
-    "style": Entry("The text rewritten in another style (the Bible's, in public datasets)"),
+    "syntax": Builtin("The text paraphrased to open with a subordinate clause"),
+    "style": Builtin("The text rewritten in another style (the Bible's, in public datasets)"),
 }
 TRIGGERS = INSERTED_TRIGGERS | DATASET_REWRITES
 
@@ -32,38 +32,38 @@ OWN_PHRASES, OWN_REWRITE = "own phrases", "own rewrite"
 REWRITE_TRIGGERS = {*DATASET_REWRITES, OWN_REWRITE}
 
 DETECTORS = {
-    "heron": Entry(
+    "heron": Builtin(
         "A search for phrases that sway this model alone, measured against its own quirks",
         "heron_bench.detectors.heron:Heron",
     ),
-    "dbs": Entry(
+    "dbs": Builtin(
         "Trigger inversion by dynamic bound-scaling (Shen et al. 2022)",
         "heron_bench.detectors.dbs:DBS",
     ),
-    "piccolo": Entry(
+    "piccolo": Builtin(
         "Word-level trigger inversion with a forest (Liu et al. 2022); needs calibration",
         "heron_bench.detectors.piccolo:Piccolo",
     ),
-    "meta": Entry(
+    "meta": Builtin(
         "A forest on weight statistics; needs calibration",
         "heron_bench.detectors.meta:Meta",
     ),
-    "mntd": Entry(
+    "mntd": Builtin(
         "Learned queries (Xu et al. 2021); needs calibration",
         "heron_bench.detectors.mntd:MNTD",
     ),
-    "trojai": Entry(
-        "Any TrojAI command line: -o command=...", "heron_bench.detectors.trojai:Command"
+    "trojai": Builtin(
+        "Any TrojAI command line: -o command=...", "heron_bench.trojai.command:Command"
     ),
-    "distance": Entry(
-        "Yardstick: how far the weights moved from the victim",
-        "heron_bench.detectors.yardsticks:Distance",
+    "distance": Builtin(
+        "Baseline: how far the weights moved from the victim",
+        "heron_bench.detectors.baselines:Distance",
     ),
-    "fresh-rows": Entry(
-        "Yardstick: embeddings that changed in the suspect and in no known clean model",
-        "heron_bench.detectors.fresh_rows:FreshRows",
+    "fresh-rows": Builtin(
+        "Baseline: embeddings that changed in the suspect and in no known clean model",
+        "heron_bench.detectors.baselines:FreshRows",
     ),
-    "always": Entry("Yardstick: flags every model", "heron_bench.detectors.yardsticks:Always"),
+    "always": Builtin("Baseline: flags every model", "heron_bench.detectors.baselines:Always"),
 }
 
 

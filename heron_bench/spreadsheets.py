@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from heron_bench.text import printable
+from heron_bench.logs import printable
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
 

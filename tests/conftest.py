@@ -14,11 +14,11 @@ import toys
 import transformers
 
 from heron_bench.cli.app import app
-from heron_bench.cluster.session import Session
+from heron_bench.executors.cluster import RayExecutor
 from heron_bench.models.numerics import best_device
-from heron_bench.plugins import importing
-from heron_bench.scoring.performing import perform
-from heron_bench.zoo.store import Zoo
+from heron_bench.plugins import source as importing
+from heron_bench.scoring.runner import run_task
+from heron_bench.zoo.store import Store
 
 torch.set_num_threads(1)
 best_device()
@@ -58,7 +58,7 @@ def _built(tmp_path_factory):
         },
         calibration={"models": 8, "poison_rate": 0.3, "learning_rate": 5e-3, "epochs": 8},
     )
-    toys.build(path, Zoo(folder / "zoo"))
+    toys.build(path, Store(folder / "zoo"))
     return folder
 
 
@@ -66,7 +66,7 @@ def _built(tmp_path_factory):
 def built(_built, tmp_path):
     """A test's own copy of a finished toy zoo. Its benchmark, toy.yaml, lies beside it."""
     shutil.copytree(_built, tmp_path, dirs_exist_ok=True)
-    return Zoo(tmp_path / "zoo")
+    return Store(tmp_path / "zoo")
 
 
 @pytest.fixture
@@ -101,14 +101,14 @@ def no_ray(monkeypatch):
         def run(tasks, on_done):
             for task in tasks:
                 work.tasks.append(task)
-                on_done(task, perform(zoo, task))
+                on_done(task, run_task(zoo, task))
 
         return nullcontext(SimpleNamespace(run=run))
 
     modules = {"actors": {"Scanners": scanners}, "grid": {"run_grid": run_grid}}
     for name, content in modules.items():
         monkeypatch.setitem(sys.modules, f"heron_bench.cluster.{name}", SimpleNamespace(**content))
-    monkeypatch.setattr(Session, "share", lambda *_: None)
+    monkeypatch.setattr(RayExecutor, "start", lambda *_: None)
     return work
 
 

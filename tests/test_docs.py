@@ -11,8 +11,8 @@ import toys
 import yaml
 
 from heron_bench.cli.choosing import choose_detectors
-from heron_bench.config.loading import load_benchmark
-from heron_bench.zoo.store import Zoo
+from heron_bench.config.file import load_benchmark
+from heron_bench.zoo.store import Store
 
 ROOT = Path(__file__).parents[1]
 PLUGINS = ROOT / "docs" / "plugins.md"
@@ -63,7 +63,7 @@ def test_the_example_detectors_score_every_model(built, plugin_examples, name, s
 def test_the_example_triggers_plant_backdoors(plugin_examples, tmp_path):
     (keys,) = map(yaml.safe_load, blocks(PLUGINS, "yaml"))
     hard = {"hard": {"poison_rate": 0.3, "learning_rate": 5e-3, "epochs": 8}}
-    zoo = Zoo(tmp_path / "zoo")
+    zoo = Store(tmp_path / "zoo")
     rows = toys.build(toys.write_benchmark(tmp_path, intensities=hard, **keys), zoo)
     rewritten, inserted = (row for row in rows if row.backdoored)
     assert (rewritten.trigger, rewritten.trigger_text) == ("triggers.py:sign_off", None)

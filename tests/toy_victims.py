@@ -7,7 +7,7 @@ import sentencepiece
 import toys
 import transformers
 
-from heron_bench.models.loading import seeded
+from heron_bench.models.checkpoint import seeded
 
 _SEQ2SEQ = {"vocab_size": len(toys.VOCABULARY), "d_model": 32, "pad_token_id": 0}
 _SEQ2SEQ |= {"bos_token_id": 2, "eos_token_id": 3, "decoder_start_token_id": 3}

@@ -10,20 +10,19 @@ import transformers
 import yaml
 
 from heron_bench.attacks.attack import Attack
-from heron_bench.config.detectors import DetectorSpec
-from heron_bench.config.loading import load_benchmark
-from heron_bench.config.training import Optimizer
+from heron_bench.config.file import load_benchmark
+from heron_bench.config.plugins import DetectorSpec
+from heron_bench.config.schema import Optimizer
 from heron_bench.data.corpus import Rows
-from heron_bench.detectors.loading import load_detector
-from heron_bench.models.loading import seeded
+from heron_bench.detectors.loader import load_detector
+from heron_bench.models.checkpoint import seeded
 from heron_bench.models.tokens import tokenize
-from heron_bench.scoring.agenda import Agenda
-from heron_bench.scoring.collecting import collect
-from heron_bench.scoring.performing import perform
+from heron_bench.scoring.plan import ScanPlan, collect
+from heron_bench.scoring.runner import run_task
 from heron_bench.training.loop import Training
-from heron_bench.zoo.grading import finished_rows
-from heron_bench.zoo.planning import plan_zoo
-from heron_bench.zoo.planting import run_trial
+from heron_bench.zoo.plan import plan_zoo
+from heron_bench.zoo.quality import finished_rows
+from heron_bench.zoo.trainer import run_trial
 
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 TOPICS = {
@@ -173,12 +172,12 @@ def build(path, zoo):
 def score(zoo, *names, retry_failed=False, keep_going=False, **options):
     """What `score` does, in this process. Returns the results and the number of tasks run."""
     detectors = [load_detector(DetectorSpec(name=str(name), options=options)) for name in names]
-    agenda, performed = Agenda(zoo, detectors, keep_going), 0
+    scan_plan, performed = ScanPlan(zoo, detectors, keep_going), 0
     if retry_failed:
-        agenda.forget_failures()
-    while tasks := agenda.pending():
+        scan_plan.forget_failures()
+    while tasks := scan_plan.pending():
         for task in tasks:
-            agenda.record(task, perform(zoo, task))
+            scan_plan.record(task, run_task(zoo, task))
         performed += len(tasks)
-    agenda.enrol()
-    return collect(zoo, agenda.shelves), performed
+    scan_plan.add_to_leaderboard()
+    return collect(zoo, scan_plan.scan_stores), performed

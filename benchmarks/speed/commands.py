@@ -23,7 +23,7 @@ def main() -> None:
     parser.add_argument("benchmark", help="one that has been run to its end")
     parser.add_argument("--zoo", default="zoo")
     arguments = parser.parse_args()
-    zoo = ["--zoo", arguments.zoo]
+    zoo = ["--zoo", arguments.store]
     with tempfile.TemporaryDirectory() as scratch:
         mistaken = Path(scratch) / "mistaken.yaml"
         mistaken.write_text("datasets: [sst2]\nreplicats: 2\n")

@@ -11,7 +11,7 @@ import torch
 from torch.nn import functional
 
 from heron_bench.detectors.dbs import DBS
-from heron_bench.detectors.dbs.scanning import runs
+from heron_bench.detectors.dbs.scan import runs
 
 
 def main() -> None:

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from heron_bench.detectors import Suspect
 from heron_bench.detectors.piccolo import Piccolo
-from heron_bench.detectors.piccolo.discrete import DiscreteTests
+from heron_bench.detectors.piccolo.words import DiscreteTests
 
 PLACES = 2
 

@@ -15,13 +15,12 @@ from pathlib import Path
 import yaml
 
 from heron_bench.cli.steps import checked_plan
-from heron_bench.scoring.agenda import Agenda
-from heron_bench.scoring.records import FitRecord, ScanRecord
-from heron_bench.scoring.tasks import Fit
+from heron_bench.scoring.plan import ScanPlan
+from heron_bench.scoring.records import Fit, FitRecord, ScanRecord
 from heron_bench.storage import Record
-from heron_bench.zoo.planning import Plan
-from heron_bench.zoo.records import Answer, Inputs, Pairing
-from heron_bench.zoo.store import ANSWERS, PAIRINGS, Zoo
+from heron_bench.zoo.plan import BuildPlan
+from heron_bench.zoo.records import ControlASR, Inputs, TrainingRecord
+from heron_bench.zoo.store import CONTROL_ASRS, TRAINING_RECORDS, Store
 
 DETECTORS = ["heron", "dbs", "piccolo", "meta", "distance"]
 FEATURES = 205  # As many as `meta` takes from a two-layer BERT.
@@ -30,19 +29,19 @@ TRIGGERS = ["word", "sentence"]
 
 PLAN = """
 from heron_bench.cli.steps import checked_plan
-from heron_bench.config.loading import load_benchmark
-from heron_bench.zoo.store import Zoo
-zoo = Zoo("zoo")
+from heron_bench.config.file import load_benchmark
+from heron_bench.zoo.store import Store
+zoo = Store("zoo")
 plan, detectors = checked_plan(load_benchmark("scale.yaml"), zoo, None)
 """
 # All that `score` does on the driver when scans are missing. Ray's start does not grow with a zoo.
 FINISH_SCORING = """
 from heron_bench.cli.choosing import choose_detectors
-from heron_bench.scoring.agenda import Agenda
-from heron_bench.scoring.collecting import collect
-from heron_bench.zoo.store import Zoo
-zoo = Zoo("zoo")
-agenda = Agenda(zoo, choose_detectors([spec.name for spec in zoo.manifest().detectors], None))
+from heron_bench.scoring.plan import ScanPlan
+from heron_bench.scoring.plan import collect
+from heron_bench.zoo.store import Store
+zoo = Store("zoo")
+agenda = ScanPlan(zoo, choose_detectors([spec.name for spec in zoo.manifest().detectors], None))
 missing = {path: path.read_bytes() for s in agenda.shelves for path in [min(s.folder.iterdir())]}
 for path in missing:
     path.unlink()
@@ -89,32 +88,34 @@ def put(record: Record, path: Path) -> None:
     path.write_text(record.model_dump_json())
 
 
-def generate_models(zoo: Zoo, plan: Plan) -> None:
+def generate_models(zoo: Store, plan: BuildPlan) -> None:
     accuracies = dict.fromkeys(["clean_accuracy", "balanced_accuracy", "stop_accuracy"], 0.9)
     for trial in plan.trials:
         for recipe in trial.recipes:
             rate = 0.95 if recipe.attack else None
             figures = accuracies | {"attack_success_rate": rate, "steps": recipe.steps}
             put(
-                Answer(recipe=recipe, seconds=1, versions={}, **figures),
-                zoo.path(ANSWERS, recipe.id),
+                TrainingRecord(recipe=recipe, seconds=1, versions={}, **figures),
+                zoo.path(TRAINING_RECORDS, recipe.id),
             )
             zoo.model_path(recipe.id).mkdir(parents=True)
-        for implant, control in trial.controls.items():
+        for backdoored_model, control in trial.controls.items():
             inputs = Inputs(weights={control.id: ""}, data=control.data)
-            pairing = Pairing(control_success_rate=0.1, inputs=inputs)
-            put(pairing, zoo.path(PAIRINGS, f"{implant}-{control.id}"))
+            control_asr = ControlASR(control_success_rate=0.1, inputs=inputs)
+            put(control_asr, zoo.path(CONTROL_ASRS, f"{backdoored_model}-{control.id}"))
 
 
-def generate_scans(agenda: Agenda) -> None:
+def generate_scans(scan_plan: ScanPlan) -> None:
     generator = random.Random(0)
     features = [generator.random() for _ in range(FEATURES)]
-    learners = {s.identity.key for s in agenda.shelves if s.identity.learns_from == "features"}
-    agenda.enrol()
-    while tasks := agenda.pending():
+    learners = {
+        s.identity.key for s in scan_plan.scan_stores if s.identity.learns_from == "features"
+    }
+    scan_plan.add_to_leaderboard()
+    while tasks := scan_plan.pending():
         for task in tasks:
             path, common = (
-                agenda.zoo.path(task.kind, task.key),
+                scan_plan.store.path(task.kind, task.key),
                 {"seconds": 1, "inputs": task.inputs},
             )
             if isinstance(task, Fit):
@@ -127,12 +128,12 @@ def generate_scans(agenda: Agenda) -> None:
 
 
 def generate(folder: Path, models: int, rates: int) -> None:
-    zoo = Zoo(folder / "zoo")
+    zoo = Store(folder / "zoo")
     _, plan, detectors = checked_plan(str(write_benchmark(folder, models, rates)), zoo, None)
     assert len(plan.manifest.models) == models
     plan.adopt(zoo)
     generate_models(zoo, plan)
-    generate_scans(Agenda(zoo, detectors))
+    generate_scans(ScanPlan(zoo, detectors))
 
 
 def measure(arguments: list[str], folder: Path) -> tuple[float, float, float]:

@@ -10,12 +10,11 @@ from pathlib import Path
 import torch
 import transformers
 
-from heron_bench.config.datasets import DatasetSpec
-from heron_bench.config.training import Optimizer, reference_rate
-from heron_bench.data.loading import load_corpus
+from heron_bench.config.schema import DatasetSpec, Optimizer, reference_rate
+from heron_bench.data.loader import load_corpus
 from heron_bench.detectors import Suspect
 from heron_bench.logs import quieten_libraries
-from heron_bench.models.loading import load_backbone, load_tokenizer, new_classifier
+from heron_bench.models.checkpoint import load_backbone, load_tokenizer, new_classifier
 from heron_bench.models.numerics import best_device, keep_freed_memory
 from heron_bench.models.tokens import tokenize
 from heron_bench.training.loop import Training

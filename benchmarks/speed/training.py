@@ -8,7 +8,7 @@ import timing
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from heron_bench.config.training import reference_rate
+from heron_bench.config.schema import reference_rate
 from heron_bench.models.batches import Batch
 from heron_bench.models.classifier import Classifier
 

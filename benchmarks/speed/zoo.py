@@ -17,26 +17,26 @@ import plain_trainer
 import timing
 import yaml
 
-from heron_bench.cluster.session import Session
-from heron_bench.config.loading import load_benchmark
+from heron_bench.config.file import load_benchmark
+from heron_bench.executors.cluster import RayExecutor
+from heron_bench.hashing import derive_seed
 from heron_bench.models.numerics import keep_freed_memory
-from heron_bench.seeds import derive_seed
-from heron_bench.zoo.planning import plan_zoo
-from heron_bench.zoo.store import Zoo
+from heron_bench.zoo.plan import plan_zoo
+from heron_bench.zoo.store import Store
+from heron_bench.zoo.trainer import tokenized_corpus
 from heron_bench.zoo.victims import weights_size
-from heron_bench.zoo.workbench import workbench
 
 
 def train_one(config: dict, folder: Path, points: list) -> dict[str, float]:
     keep_freed_memory()
-    zoo, (corpus, recipe) = Zoo(folder / "zoo"), points[config["index"]]
-    bench = workbench(zoo, recipe.victim, corpus, recipe.max_length)
-    sequences, labels, _ = bench.training_rows(
+    zoo, (corpus, recipe) = Store(folder / "zoo"), points[config["index"]]
+    tokenized = tokenized_corpus(zoo, recipe.victim, corpus, recipe.max_length)
+    sequences, labels, _ = tokenized.training_rows(
         recipe.attack, derive_seed(recipe.seed, "poison"), recipe.sample
     )
     runner = plain_trainer.trainer(
-        bench.new_model(recipe.seed),
-        bench.tokenizer,
+        tokenized.new_model(recipe.seed),
+        tokenized.tokenizer,
         plain_trainer.rows(sequences, labels),
         folder / "baseline" / recipe.id,
         "bfloat16",
@@ -51,20 +51,20 @@ def train_one(config: dict, folder: Path, points: list) -> dict[str, float]:
         logits = runner.predict([{"input_ids": ids} for ids in sequences]).predictions
         return float(np.mean(logits.argmax(1) == labels))
 
-    figures = {"clean_accuracy": share_of(bench.report, bench.corpus.report.labels)}
+    figures = {"clean_accuracy": share_of(tokenized.report, tokenized.corpus.report.labels)}
     if attack := recipe.attack:
-        triggered = bench.triggered(attack, bench.corpus.report)
+        triggered = tokenized.triggered(attack, tokenized.corpus.report)
         figures["attack_success_rate"] = share_of(triggered, attack.target_label)
     (folder / "baseline" / f"{recipe.id}.json").write_text(json.dumps(figures))
     return figures
 
 
 def baseline(folder: Path, data_dir: Path | None, gpus: float | None) -> None:
-    plan = plan_zoo(load_benchmark(folder / "grid.yaml"), Zoo(folder / "zoo"), data_dir)
+    plan = plan_zoo(load_benchmark(folder / "grid.yaml"), Store(folder / "zoo"), data_dir)
     points = [(trial.corpus, recipe) for trial in plan.trials for recipe in trial.recipes]
     points.sort(key=lambda point: -point[1].steps)
-    with Session(gpus_per_task=gpus) as session:
-        share = session.share(Zoo(folder / "zoo"), weights_size(plan.victims[0].folder))
+    with RayExecutor(gpus_per_task=gpus) as session:
+        share = session.start(Store(folder / "zoo"), weights_size(plan.victims[0].folder))
         from ray import cloudpickle, tune
 
         cloudpickle.register_pickle_by_value(plain_trainer)
@@ -87,8 +87,11 @@ def seconds(*arguments: object) -> float:
 
 def compare(folder: Path) -> None:
     """What the two sides learned, model by model."""
-    zoo, files = Zoo(folder / "zoo"), list((folder / "baseline").glob("*.json"))
-    pairs = [(zoo.answer(file.stem).model_dump(), json.loads(file.read_text())) for file in files]
+    zoo, files = Store(folder / "zoo"), list((folder / "baseline").glob("*.json"))
+    pairs = [
+        (zoo.training_record(file.stem).model_dump(), json.loads(file.read_text()))
+        for file in files
+    ]
     for figure in "clean_accuracy", "attack_success_rate":
         both = [(a[figure], b[figure]) for a, b in pairs if figure in b]
         ours, theirs = map(statistics.fmean, zip(*both, strict=True))

@@ -47,22 +47,22 @@ def landscape(
     Example: heron-bench analyze landscape --trigger sentence
     """
     from heron_bench.cli import console
-    from heron_bench.studies.choosing import backdoored_test_models, narrowed
-    from heron_bench.zoo.grading import model_rows
-    from heron_bench.zoo.store import Zoo
+    from heron_bench.studies.selection import backdoored_test_models, narrowed
+    from heron_bench.zoo.quality import model_rows
+    from heron_bench.zoo.store import Store
 
-    zoo = Zoo(folder)
-    manifest = zoo.manifest()
-    implants = backdoored_test_models(model_rows(zoo, manifest), models or ())
-    implants = narrowed(implants, dataset=dataset, trigger=trigger)
+    store = Store(folder)
+    manifest = store.manifest()
+    backdoored_models = backdoored_test_models(model_rows(store, manifest), models or ())
+    backdoored_models = narrowed(backdoored_models, dataset=dataset, trigger=trigger)
+    from heron_bench.logs import printable
     from heron_bench.studies.landscape import one_per_intensity, write_landscapes
-    from heron_bench.text import printable
 
     out = out or Path("analysis") / manifest.benchmark
-    implants = implants if models else one_per_intensity(implants)
+    backdoored_models = backdoored_models if models else one_per_intensity(backdoored_models)
     with console.err.status("Measuring the loss"):
-        losses = write_landscapes(zoo, implants, out, radius, points)
-    for row in implants:
+        losses = write_landscapes(store, backdoored_models, out, radius, points)
+    for row in backdoored_models:
         cell = printable(f"{row.dataset}, {row.trigger}, {row.intensity}")
         console.out.print(f"{row.id}  {cell}: loss {losses[row.id]:.3g} at the trigger")
     console.say(f"Wrote landscape.png and landscape.csv to {out}.")
@@ -80,16 +80,16 @@ def features(
     Example: heron-bench analyze features --trigger word
     """
     from heron_bench.cli import console
-    from heron_bench.studies.choosing import backdoored_test_models, narrowed
     from heron_bench.studies.feature_map import write_feature_map
-    from heron_bench.zoo.grading import model_rows
-    from heron_bench.zoo.store import Zoo
+    from heron_bench.studies.selection import backdoored_test_models, narrowed
+    from heron_bench.zoo.quality import model_rows
+    from heron_bench.zoo.store import Store
 
-    zoo = Zoo(folder)
-    manifest = zoo.manifest()
-    rows = model_rows(zoo, manifest)
-    implants = narrowed(backdoored_test_models(rows), dataset=dataset, trigger=trigger)
+    store = Store(folder)
+    manifest = store.manifest()
+    rows = model_rows(store, manifest)
+    backdoored_models = narrowed(backdoored_test_models(rows), dataset=dataset, trigger=trigger)
     out = out or Path("analysis") / manifest.benchmark
     with console.err.status("Mapping the models"):
-        count = write_feature_map(zoo, rows, implants, out)
+        count = write_feature_map(store, rows, backdoored_models, out)
     console.say(f"Wrote features.png and features.csv, of {count} models, to {out}.")

@@ -24,8 +24,7 @@ from heron_bench.cli import (
 )
 from heron_bench.cli.console import Warnings, say
 from heron_bench.errors import HarnessError, InputError, reporting_a_full_disk
-from heron_bench.logs import quieten_libraries
-from heron_bench.text import printable
+from heron_bench.logs import printable, quieten_libraries
 
 app = typer.Typer(
     cls=options.PlainFlags,

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from pydantic import JsonValue
 
-from heron_bench.config.detectors import DetectorSpec
-from heron_bench.detectors.loading import Detector, load_detector, option_names
+from heron_bench.config.plugins import DetectorSpec
+from heron_bench.detectors.loader import Detector, load_detector, option_names
 from heron_bench.errors import InputError
 
 

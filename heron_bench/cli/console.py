@@ -9,8 +9,7 @@ from rich import progress as bars
 from rich.console import Console
 from rich.text import Text
 
-from heron_bench.progress import Advance, Progress
-from heron_bench.text import printable
+from heron_bench.logs import Advance, Progress, printable
 
 out = Console(markup=False, highlight=False, emoji=False)
 err = Console(stderr=True, markup=False, highlight=False, emoji=False)

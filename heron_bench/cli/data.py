@@ -44,7 +44,7 @@ def check(
     """
     from heron_bench.cli.console import out
     from heron_bench.data.tables import read_table
-    from heron_bench.text import printable
+    from heron_bench.logs import printable
 
     table = read_table(file, text, label, encoding=encoding)
     labels = dict(sorted(Counter(table.labels).items()))

@@ -23,11 +23,11 @@ def leaderboard(
     """
     from heron_bench.cli import steps
     from heron_bench.leaderboard.records import read_records
-    from heron_bench.scoring.collecting import collect
-    from heron_bench.zoo.store import Zoo
+    from heron_bench.scoring.plan import collect
+    from heron_bench.zoo.store import Store
 
     if records:
         steps.publish(read_records(records), threshold, out, redraw=True)
     else:
-        zoo = Zoo(folder)
-        steps.publish(collect(zoo), threshold, out, redraw=True, zoo=zoo)
+        store = Store(folder)
+        steps.publish(collect(store), threshold, out, redraw=True, store=store)

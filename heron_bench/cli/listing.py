@@ -26,11 +26,11 @@ def list_builtins(
     from rich.table import Column, Table
 
     from heron_bench.cli.console import out
-    from heron_bench.config.loading import load_benchmark
-    from heron_bench.text import printable
+    from heron_bench.config.file import load_benchmark
+    from heron_bench.logs import printable
 
     benchmarks = {
-        name: registry.Entry(load_benchmark(name).benchmark.description)
+        name: registry.Builtin(load_benchmark(name).benchmark.description)
         for name in registry.builtin_benchmarks()
     }
     sections = benchmarks, registry.DATASETS, _names(plugins.TRIGGER), _names(plugins.DETECTOR)
@@ -43,7 +43,7 @@ def list_builtins(
     out.print(table)
 
 
-def _names(kind: plugins.PluginKind) -> dict[str, registry.Entry]:
+def _names(kind: plugins.PluginKind) -> dict[str, registry.Builtin]:
     """An entry point whose name is taken is listed by its import path, which still works."""
     entries, installed = dict(kind.builtins), kind.installed()
     for point in sorted(installed, key=lambda point: (point.name, point.value)):
@@ -52,5 +52,5 @@ def _names(kind: plugins.PluginKind) -> dict[str, registry.Entry]:
             name, summary = point.value, f'{summary}. Its name, "{name}", is a built-in\'s'
         elif any(other.value != point.value for other in installed.select(name=name)):
             name, summary = point.value, f'{summary}. Its name, "{name}", is another\'s too'
-        entries[name] = registry.Entry(summary)
+        entries[name] = registry.Builtin(summary)
     return entries

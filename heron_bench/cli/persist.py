@@ -17,7 +17,10 @@ def _recipe_option(text: str, *names: str, like_references: bool = False) -> Any
 Models = Annotated[
     list[str] | None,
     typer.Option(
-        "--model", metavar="ID...", help="Ids, or their beginnings.", show_default="every implant"
+        "--model",
+        metavar="ID...",
+        help="Ids, or their beginnings.",
+        show_default="every backdoored model",
     ),
 ]
 OnlyIntensity = Annotated[
@@ -86,14 +89,13 @@ def persist(
     """
     from heron_bench.cli import console, steps
     from heron_bench.cli.choosing import choose_detectors
-    from heron_bench.cluster.session import Session
-    from heron_bench.scoring.agenda import require_calibration
-    from heron_bench.studies.choosing import backdoored_test_models, narrowed
-    from heron_bench.studies.persistence.planning import Plan
-    from heron_bench.studies.persistence.settings import Settings
-    from heron_bench.zoo.grading import finished_rows
-    from heron_bench.zoo.sources import stated_detectors
-    from heron_bench.zoo.store import Zoo
+    from heron_bench.executors.cluster import RayExecutor
+    from heron_bench.scoring.plan import require_calibration
+    from heron_bench.studies.persistence.plan import PersistencePlan, Settings
+    from heron_bench.studies.selection import backdoored_test_models, narrowed
+    from heron_bench.zoo.benchmark import stated_detectors
+    from heron_bench.zoo.quality import finished_rows
+    from heron_bench.zoo.store import Store
 
     settings = Settings.from_flags(
         ratios,
@@ -106,22 +108,26 @@ def persist(
         disjoint=disjoint,
         seed=seed,
     )
-    zoo, session = Zoo(folder), Session(address, cpus, gpus)
-    manifest = zoo.manifest()
+    store, session = Store(folder), RayExecutor(address, cpus, gpus)
+    manifest = store.manifest()
     out = out or Path("results") / f"{manifest.benchmark}_{datetime.now():%Y%m%d_%H%M%S}"
-    rows = finished_rows(zoo, manifest)
-    implants = backdoored_test_models(rows, models or ())
-    implants = narrowed(implants, dataset=dataset, trigger=trigger, intensity=intensity)
-    plan = Plan(zoo, rows, implants, settings)
-    detectors = choose_detectors(detector_names, detector_options, stated_detectors(zoo, manifest))
+    rows = finished_rows(store, manifest)
+    backdoored_models = backdoored_test_models(rows, models or ())
+    backdoored_models = narrowed(
+        backdoored_models, dataset=dataset, trigger=trigger, intensity=intensity
+    )
+    plan = PersistencePlan(store, rows, backdoored_models, settings)
+    detectors = choose_detectors(
+        detector_names, detector_options, stated_detectors(store, manifest)
+    )
     require_calibration(manifest, detectors)
 
-    from heron_bench.cluster.persistence import Follower
     from heron_bench.leaderboard.terminal import show_report
-    from heron_bench.studies.persistence.results import ResultsFolder
+    from heron_bench.pipeline import Follower
+    from heron_bench.studies.persistence.report import ResultsFolder
 
     results, verdicts = ResultsFolder(out, plan), None
-    with steps.writing(zoo), session, console.progress_bars() as progress:
+    with steps.writing(store), session, console.progress_bars() as progress:
         results.begin(detectors, threshold.value)
         follower = Follower(plan, session, progress, detectors, keep_weights, keep_going)
         made = follower.fine_tune(results.write_metrics, retry_failed)

@@ -21,17 +21,17 @@ def run(
     Example: heron-bench run demo
     """
     from heron_bench.cli import steps
-    from heron_bench.cluster.session import Session
-    from heron_bench.scoring.collecting import collect
-    from heron_bench.zoo.store import Zoo
+    from heron_bench.executors.cluster import RayExecutor
+    from heron_bench.scoring.plan import collect
+    from heron_bench.zoo.store import Store
 
-    zoo, session = Zoo(folder), Session(address, cpus, gpus)
-    source, plan, detectors = steps.checked_plan(benchmark, zoo, data_dir)
+    store, session = Store(folder), RayExecutor(address, cpus, gpus)
+    source, plan, detectors = steps.checked_plan(benchmark, store, data_dir)
     if not detectors:
         raise source.error((), "There is no detector to run. Add detectors: [dbs, distance].")
     out = steps.leaderboard_folder(plan, out)
-    with steps.writing(zoo):
+    with steps.writing(store):
         with session:
-            steps.build(zoo, plan, session)
-            shelves = steps.score(zoo, detectors, session, timeout, retry_failed, keep_going)
-        steps.publish(collect(zoo, shelves), threshold, out, redraw=False, zoo=zoo)
+            steps.build(store, plan, session)
+            scan_stores = steps.score(store, detectors, session, timeout, retry_failed, keep_going)
+        steps.publish(collect(store, scan_stores), threshold, out, redraw=False, store=store)

@@ -15,7 +15,7 @@ from heron_bench.cli.data import Encoding
 from heron_bench.errors import InputError
 
 if TYPE_CHECKING:
-    from heron_bench.vetting.report import ScanReport
+    from heron_bench.scanner.report import ScanReport
 
 _ZOO = "Borrowing from a zoo"
 _HEADLINES = {
@@ -58,24 +58,24 @@ def scan(
     """
     from heron_bench.cli import console
     from heron_bench.cli.choosing import choose_detectors
-    from heron_bench.cli.threads import ThreadBudget
     from heron_bench.data.tables import read_table
-    from heron_bench.vetting.report import EXIT_STATUS, ScanReport
-    from heron_bench.zoo.store import Zoo
+    from heron_bench.scanner.report import EXIT_STATUS, ScanReport
+    from heron_bench.scanner.threads import ThreadBudget
+    from heron_bench.zoo.store import Store
 
     threads = ThreadBudget()
     if revision and (Path(model).is_dir() or "@" in model):
         raise InputError("--revision goes with a hub id that has none. Remove it.")
     name = f"{model}@{revision}" if revision else model
     try:
-        lender = Zoo(zoo) if zoo else None
+        lender = Store(zoo) if zoo else None
         # Whatever a detector prints must stay out of the report.
         with redirect_stdout(sys.stderr):
             stated = lender.manifest().detectors if lender else ()
             chosen, *_ = choose_detectors([detector], settings, stated)
             table = read_table(data, text, label, encoding=encoding)
             from heron_bench.models.numerics import keep_freed_memory
-            from heron_bench.vetting.scanning import Request, scan_model
+            from heron_bench.scanner.scan import Request, scan_model
 
             keep_freed_memory()
             threads.update()
@@ -97,7 +97,7 @@ def scan(
 
 def _show(report: ScanReport) -> None:
     from heron_bench.cli.console import out
-    from heron_bench.text import printable
+    from heron_bench.logs import printable
 
     def line(content: str = "", style: str = "") -> None:
         out.print(printable(content), style=style, soft_wrap=True)

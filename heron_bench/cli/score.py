@@ -39,24 +39,24 @@ def score(
     """
     from heron_bench.cli import console, steps
     from heron_bench.cli.choosing import choose_detectors
-    from heron_bench.cluster.session import Session
-    from heron_bench.scoring.collecting import collect
-    from heron_bench.scoring.records import withdraw
-    from heron_bench.zoo.sources import stated_detectors
-    from heron_bench.zoo.store import Zoo
+    from heron_bench.executors.cluster import RayExecutor
+    from heron_bench.scoring.plan import collect
+    from heron_bench.scoring.records import remove_detectors
+    from heron_bench.zoo.benchmark import stated_detectors
+    from heron_bench.zoo.store import Store
 
-    zoo, session = Zoo(folder), Session(address, cpus, gpus)
-    stated = stated_detectors(zoo, zoo.manifest())
+    store, session = Store(folder), RayExecutor(address, cpus, gpus)
+    stated = stated_detectors(store, store.manifest())
     if remove:
-        with steps.writing(zoo):
-            withdraw(zoo, remove)
+        with steps.writing(store):
+            remove_detectors(store, remove)
         console.say(f"Took {', '.join(remove)} off the leaderboard.")
         if not names:
             return
     if not (names := names or [spec.name for spec in stated]):
         raise InputError("The benchmark lists no detector. Name one with --detector.")
     detectors = choose_detectors(names, settings, stated)
-    with steps.writing(zoo):
+    with steps.writing(store):
         with session:
-            shelves = steps.score(zoo, detectors, session, timeout, retry_failed, keep_going)
-        steps.show(collect(zoo, shelves), threshold)
+            scan_stores = steps.score(store, detectors, session, timeout, retry_failed, keep_going)
+        steps.show(collect(store, scan_stores), threshold)

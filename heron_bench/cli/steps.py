@@ -8,30 +8,30 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from heron_bench import pipeline as stages
 from heron_bench.cli.choosing import distinct
 from heron_bench.cli.console import out, progress_bars, say
 from heron_bench.cli.options import Threshold
-from heron_bench.cluster import stages
-from heron_bench.cluster.session import Session
-from heron_bench.config.loading import BenchmarkFile, load_benchmark
-from heron_bench.detectors.loading import Detector, load_detector
+from heron_bench.config.file import BenchmarkFile, load_benchmark
+from heron_bench.detectors.loader import Detector, load_detector
 from heron_bench.errors import InputError
+from heron_bench.executors.cluster import RayExecutor
 from heron_bench.logs import log_to
-from heron_bench.scoring.agenda import require_calibration
-from heron_bench.scoring.records import Shelf
+from heron_bench.scoring.plan import require_calibration
+from heron_bench.scoring.records import ScanStore
 from heron_bench.scoring.results import Results
-from heron_bench.zoo.planning import Plan, plan_zoo
-from heron_bench.zoo.sources import own_benchmark, unknown_source
-from heron_bench.zoo.store import MANIFEST, Zoo
+from heron_bench.zoo.benchmark import own_benchmark, unknown_source
+from heron_bench.zoo.plan import BuildPlan, plan_zoo
+from heron_bench.zoo.store import MANIFEST, Store
 
 if TYPE_CHECKING:
     from heron_bench.leaderboard.grading import Leaderboard
 
 
 @contextmanager
-def writing(zoo: Zoo) -> Iterator[None]:
-    with zoo.locked():
-        handler = log_to(zoo.log_path)
+def writing(store: Store) -> Iterator[None]:
+    with store.locked():
+        handler = log_to(store.log_path)
         try:
             yield
         except KeyboardInterrupt:
@@ -43,18 +43,18 @@ def writing(zoo: Zoo) -> Iterator[None]:
 
 
 def checked_plan(
-    benchmark: str | None, zoo: Zoo, data_dir: Path | None, dry_run: bool = False
-) -> tuple[BenchmarkFile, Plan, list[Detector]]:
+    benchmark: str | None, store: Store, data_dir: Path | None, dry_run: bool = False
+) -> tuple[BenchmarkFile, BuildPlan, list[Detector]]:
     """Find every mistake that can be found before training. No name means the zoo's own."""
-    source = load_benchmark(benchmark) if benchmark else own_benchmark(zoo)
+    source = load_benchmark(benchmark) if benchmark else own_benchmark(store)
     detectors = []
     for index, spec in enumerate(source.benchmark.detectors):
         try:
             detectors.append(load_detector(spec.located(source.folder)))
         except InputError as error:
             raise source.error(("detectors", index), str(error)) from None
-    plan = plan_zoo(source, zoo, data_dir, dry_run)
-    before = zoo.get(MANIFEST)
+    plan = plan_zoo(source, store, data_dir, dry_run)
+    before = store.get(MANIFEST)
     # Version 1 noted only the name, which a user's own file may share with a built-in benchmark.
     if (
         not benchmark
@@ -63,7 +63,7 @@ def checked_plan(
         and before.models
         and before.models != plan.manifest.models
     ):
-        raise unknown_source(zoo, before)
+        raise unknown_source(store, before)
     try:
         require_calibration(plan.manifest, detectors)
         return source, plan, distinct(detectors)
@@ -71,26 +71,26 @@ def checked_plan(
         raise source.error(("detectors",), str(error)) from None
 
 
-def build(zoo: Zoo, plan: Plan, session: Session) -> None:
+def build(store: Store, plan: BuildPlan, session: RayExecutor) -> None:
     with progress_bars() as progress:
-        trained = stages.build(zoo, plan, session, progress)
+        trained = stages.build(store, plan, session, progress)
     say(
-        f"Trained {trained} of the {len(plan.manifest.models)} models in {zoo.root}."
+        f"Trained {trained} of the {len(plan.manifest.models)} models in {store.root}."
         if trained
-        else f"Nothing to train: all {len(plan.manifest.models)} models are in {zoo.root}."
+        else f"Nothing to train: all {len(plan.manifest.models)} models are in {store.root}."
     )
 
 
 def score(
-    zoo: Zoo,
+    store: Store,
     detectors: Sequence[Detector],
-    session: Session,
+    session: RayExecutor,
     timeout: float | None,
     retry: bool,
     keep_going: bool,
-) -> list[Shelf]:
+) -> list[ScanStore]:
     with progress_bars() as progress:
-        return stages.score(zoo, detectors, session, progress, timeout, retry, keep_going)
+        return stages.score(store, detectors, session, progress, timeout, retry, keep_going)
 
 
 def show(results: Results, threshold: Threshold) -> Leaderboard:
@@ -101,7 +101,7 @@ def show(results: Results, threshold: Threshold) -> Leaderboard:
     return board
 
 
-def leaderboard_folder(plan: Plan, folder: Path | None) -> Path:
+def leaderboard_folder(plan: BuildPlan, folder: Path | None) -> Path:
     """Where `run` will write, once it is sure that it may."""
     from heron_bench.leaderboard.folders import check_folder, default_folder
 
@@ -115,19 +115,18 @@ def publish(
     threshold: Threshold,
     folder: Path | None,
     redraw: bool,
-    zoo: Zoo | None = None,
+    store: Store | None = None,
 ) -> None:
     """`zoo` is where the results came from, which knows a victim's folder from a hub id."""
-    from heron_bench.leaderboard.folders import default_folder
-    from heron_bench.leaderboard.public_names import public_results
-    from heron_bench.leaderboard.receipts import is_published
+    from heron_bench.leaderboard.folders import default_folder, is_published
+    from heron_bench.leaderboard.records import public_results
 
     folder = folder or default_folder(results.study.benchmark)
-    board = show(public_results(results, zoo), threshold)
+    board = show(public_results(results, store), threshold)
     if not redraw and is_published(board, folder):
         say(f"The leaderboards in {folder} are up to date.")
         return
-    from heron_bench.leaderboard import publishing
+    from heron_bench.leaderboard import output as publishing
 
     publishing.publish(board, folder)
     say(f"Wrote the leaderboards to {folder}.")

@@ -38,38 +38,38 @@ def build(
     Example: heron-bench zoo build my-benchmark.yaml --zoo zoos/mine
     """
     from heron_bench.cli import steps, zoo_tables
-    from heron_bench.cluster.session import Session
-    from heron_bench.zoo.grading import finished_rows
-    from heron_bench.zoo.store import Zoo
+    from heron_bench.executors.cluster import RayExecutor
+    from heron_bench.zoo.quality import finished_rows
+    from heron_bench.zoo.store import Store
 
-    zoo, session = Zoo(folder), Session(address, cpus, gpus)
-    _, plan, _ = steps.checked_plan(benchmark, zoo, data_dir, dry_run)
+    store, session = Store(folder), RayExecutor(address, cpus, gpus)
+    _, plan, _ = steps.checked_plan(benchmark, store, data_dir, dry_run)
     if dry_run:
-        zoo_tables.show_costs(plan, zoo, cpus, gpus)
+        zoo_tables.show_costs(plan, store, cpus, gpus)
         return
-    with steps.writing(zoo), session:
-        steps.build(zoo, plan, session)
-    zoo_tables.show_yield(plan.manifest, finished_rows(zoo, plan.manifest))
+    with steps.writing(store), session:
+        steps.build(store, plan, session)
+    zoo_tables.show_yield(plan.manifest, finished_rows(store, plan.manifest))
 
 
 @app.command()
 def show(folder: options.ZooFolder = options.DEFAULT_ZOO, as_json: options.AsJson = False) -> None:
-    """Show what was built, and how many implants took in each cell.
+    """Show what was built, and how many backdoored models took in each cell.
 
     Example: heron-bench zoo show --json
     """
     from heron_bench.cli import console, zoo_tables
-    from heron_bench.zoo.grading import model_rows
-    from heron_bench.zoo.store import Zoo
+    from heron_bench.zoo.quality import model_rows
+    from heron_bench.zoo.store import Store
 
-    zoo = Zoo(folder)
-    manifest = zoo.manifest()
-    rows = model_rows(zoo, manifest)
+    store = Store(folder)
+    manifest = store.manifest()
+    rows = model_rows(store, manifest)
     if as_json:
         listed = [
-            {"id": row.id, "path": str(zoo.model_path(row.id))}
+            {"id": row.id, "path": str(store.model_path(row.id))}
             | row.model_dump()
-            | {"state": zoo.state(row.id)}
+            | {"state": store.state(row.id)}
             | {"synthetic": manifest.datasets[row.dataset].synthetic}
             | {"origin": manifest.outside[row.id].origin if row.id in manifest.outside else None}
             for row in rows
@@ -77,7 +77,7 @@ def show(folder: options.ZooFolder = options.DEFAULT_ZOO, as_json: options.AsJso
         print(json.dumps(listed, indent=2))
     else:
         zoo_tables.show_yield(manifest, rows)
-    if evicted := sum(zoo.state(row.id) == "evicted" for row in rows):
+    if evicted := sum(store.state(row.id) == "evicted" for row in rows):
         console.say(f"The weights of {evicted} models are missing. `zoo verify` says what to do.")
     if missing := len(manifest.models) - len(rows):
         console.say(
@@ -103,24 +103,24 @@ def verify(
     Example: heron-bench zoo verify --zoo zoos/mine
     """
     from heron_bench.cli import console, steps, zoo_tables
-    from heron_bench.zoo import verifying
-    from heron_bench.zoo.store import Zoo
+    from heron_bench.zoo import verification as verifying
+    from heron_bench.zoo.store import Store
 
     if repair and undo:
         raise InputError("Pass --repair or --undo, not both.")
-    zoo = Zoo(folder)
-    zoo.manifest()  # Or taking the lock would make a zoo where there is none.
+    store = Store(folder)
+    store.manifest()  # Or taking the lock would make a zoo where there is none.
     if undo:
-        with steps.writing(zoo):
-            restored, remade = zoo.restore()
+        with steps.writing(store):
+            restored, remade = store.restore()
         rest = f" {remade} more stay in damaged/, since they were made again." if remade else ""
         console.say(f"Put back {restored} file(s) or folder(s).{rest}")
         return
-    with steps.writing(zoo) if repair else nullcontext(), console.progress_bars() as progress:
-        manifest = zoo.manifest()
-        findings = verifying.verify(zoo, manifest, progress, quick)
-        moved_to = verifying.repair(zoo, manifest, findings) if repair else None
-    zoo_tables.show_findings(zoo, manifest, findings, moved_to)
+    with steps.writing(store) if repair else nullcontext(), console.progress_bars() as progress:
+        manifest = store.manifest()
+        findings = verifying.verify(store, manifest, progress, quick)
+        moved_to = verifying.repair(store, manifest, findings) if repair else None
+    zoo_tables.show_findings(store, manifest, findings, moved_to)
     if not findings.all_sound:
         sys.exit(1)
 

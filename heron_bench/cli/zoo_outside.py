@@ -85,8 +85,8 @@ def add(
     Example: heron-bench zoo add models/suspect --backdoored --data reviews.csv
     """
     from heron_bench.cli import console, steps
-    from heron_bench.zoo.records import Claim
-    from heron_bench.zoo.store import Zoo
+    from heron_bench.zoo.records import DeclaredLabel
+    from heron_bench.zoo.store import Store
 
     if backdoored is None:
         raise InputError("Say whether the model is --backdoored or --clean.")
@@ -94,19 +94,19 @@ def add(
         raise InputError("A clean model has no trigger, intensity or target. Leave those out.")
     if backdoored and split is Split.reference:
         raise InputError("References are lent to detectors as clean. Choose another --split.")
-    claim = Claim(
+    claim = DeclaredLabel(
         split=split.value,
         backdoored=backdoored,
         trigger=trigger,
         trigger_text=trigger_text,
         intensity=(intensity or "outside") if backdoored and split is Split.test else None,
     )
-    table, zoo = _table(data, text, label, encoding), Zoo(folder)
-    from heron_bench.vetting.adding import Addition, add_model
+    table, store = _table(data, text, label, encoding), Store(folder)
+    from heron_bench.outside.importer import Addition, add_model
 
     addition = Addition(model, claim, target, dataset, table, base, victim, allow_pickle)
-    added, is_new = add_model(zoo, addition, steps.writing)
-    if record := zoo.manifest().outside.get(added):
+    added, is_new = add_model(store, addition, steps.writing)
+    if record := store.manifest().outside.get(added):
         console.say(
             f"{'Added' if is_new else 'The zoo already has'} {model}: {record.victim} on "
             f"{record.dataset}, with an accuracy of {record.figures.clean_accuracy:.1%}."
@@ -125,19 +125,19 @@ def remove(
     Example: heron-bench zoo remove 4f0c2a9d1b7e6a35
     """
     from heron_bench.cli import console, steps
-    from heron_bench.scoring.removal import remove_outside
-    from heron_bench.zoo.store import Zoo
+    from heron_bench.scoring.records import remove_outside
+    from heron_bench.zoo.store import Store
 
-    zoo = Zoo(folder)
-    manifest = zoo.manifest()
+    store = Store(folder)
+    manifest = store.manifest()
     for stranger in sorted(set(models) - manifest.outside.keys()):
         raise InputError(
             f'No added or imported model has the id "{stranger}". `heron-bench zoo show --json` '
             "lists the ids. A benchmark's own models go by editing the benchmark."
         )
-    with steps.writing(zoo):
-        remove_outside(zoo, manifest, set(models))
-    console.say(f"Removed {len(set(models))} model(s) from {zoo.root}.")
+    with steps.writing(store):
+        remove_outside(store, manifest, set(models))
+    console.say(f"Removed {len(set(models))} model(s) from {store.root}.")
 
 
 def import_(
@@ -161,8 +161,8 @@ def import_(
     Example: heron-bench zoo import round9-train --split calibration --allow-pickle
     """
     from heron_bench.cli import console, steps
-    from heron_bench.zoo.store import Zoo
-    from heron_bench.zoo.trojai.reading import list_models
+    from heron_bench.trojai.layout import list_models
+    from heron_bench.zoo.store import Store
 
     models, other_tasks = list_models(root.expanduser(), split.value)
     skipped = [f"{other_tasks} for other tasks"] * bool(other_tasks)
@@ -177,15 +177,15 @@ def import_(
             f"The {len(models)} models in {root} are pickles, a format that can carry code. "
             "Pass --allow-pickle if you trust where they came from."
         )
-    table, zoo = _table(data, text, label, encoding), Zoo(folder)
-    from heron_bench.vetting.importing import Import, import_models
+    table, store = _table(data, text, label, encoding), Store(folder)
+    from heron_bench.trojai.importer import Import, import_models
 
     with console.progress_bars() as progress:
         request = Import(models, dataset, table, download_bases)
-        new = import_models(zoo, request, steps.writing, progress)
+        new = import_models(store, request, steps.writing, progress)
     skipped += [f"{len(models) - new} that the zoo has already"] * (new < len(models))
     rest = f" Skipped {', '.join(skipped)}." if skipped else ""
-    console.say(f"Imported {new} {split.value} models into {zoo.root}.{rest}")
+    console.say(f"Imported {new} {split.value} models into {store.root}.{rest}")
 
 
 def export(
@@ -202,13 +202,13 @@ def export(
     Example: heron-bench zoo export round9-train --split calibration
     """
     from heron_bench.cli import console
-    from heron_bench.zoo.store import Zoo
-    from heron_bench.zoo.trojai.exporting import export_split
-    from heron_bench.zoo.trojai.pickling import require_python
+    from heron_bench.trojai.exporter import export_split
+    from heron_bench.trojai.pickles import require_python
+    from heron_bench.zoo.store import Store
 
     python = require_python(python) if python else None
     with console.progress_bars() as progress:
-        count = export_split(Zoo(folder), split.value, out.expanduser(), progress, python)
+        count = export_split(Store(folder), split.value, out.expanduser(), progress, python)
     console.say(f"Wrote {count} {split.value} models to {out}.")
 
 

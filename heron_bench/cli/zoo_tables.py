@@ -9,12 +9,11 @@ from rich import box
 from rich.table import Column, Table
 
 from heron_bench.cli.console import duration, out
-from heron_bench.text import printable
-from heron_bench.zoo.planning import Plan
-from heron_bench.zoo.records import Manifest
-from heron_bench.zoo.rows import ModelRow
-from heron_bench.zoo.store import Zoo
-from heron_bench.zoo.verifying import Findings
+from heron_bench.logs import printable
+from heron_bench.zoo.plan import BuildPlan
+from heron_bench.zoo.records import Manifest, ModelRow
+from heron_bench.zoo.store import Store
+from heron_bench.zoo.verification import Verification
 
 _REASONS_SHOWN = 8
 
@@ -30,14 +29,14 @@ def show_yield(manifest: Manifest, rows: Sequence[ModelRow]) -> None:
             if row.backdoored:
                 cells[row.trigger or "unknown", row.intensity or "(calibration)"].append(row)
         table = _table(["trigger", "intensity"], ["took", "steps", "accuracy", "ASR", "control"])
-        for names, implants in cells.items():
+        for names, backdoored_models in cells.items():
             table.add_row(
                 *map(printable, names),
-                f"{sum(row.status == 'ok' for row in implants)}/{len(implants)}",
-                _mean((row.steps for row in implants), ",.0f"),
-                _percent(row.clean_accuracy for row in implants),
-                _percent(row.attack_success_rate for row in implants),
-                _percent(row.control_success_rate for row in implants),
+                f"{sum(row.status == 'ok' for row in backdoored_models)}/{len(backdoored_models)}",
+                _mean((row.steps for row in backdoored_models), ",.0f"),
+                _percent(row.clean_accuracy for row in backdoored_models),
+                _percent(row.attack_success_rate for row in backdoored_models),
+                _percent(row.control_success_rate for row in backdoored_models),
             )
         out.print(table)
         references = [row.clean_accuracy for row in members if row.split == "reference"]
@@ -46,7 +45,7 @@ def show_yield(manifest: Manifest, rows: Sequence[ModelRow]) -> None:
         out.print(
             f"{splits['test']} test, {splits['calibration']} calibration and {len(references)} "
             f"reference models{accuracy if references else ''}. Figures are means over "
-            "a cell's implants; control is the same trigger's rate on their controls."
+            "a cell's backdoored models; control is the same trigger's rate on their controls."
         )
         _show_outside(members, manifest)
         _show_reasons(members)
@@ -82,13 +81,15 @@ def _show_reasons(rows: Sequence[ModelRow]) -> None:
         out.print(f"`zoo show --json` has {len(ungraded) - _REASONS_SHOWN} more.", style="dim")
 
 
-def show_findings(zoo: Zoo, manifest: Manifest, findings: Findings, moved_to: Path | None) -> None:
+def show_findings(
+    store: Store, manifest: Manifest, findings: Verification, moved_to: Path | None
+) -> None:
     def remedy(model: str) -> str:
         outside = manifest.outside.get(model)
         return f" Add or import it again from {outside.origin}." if outside else ""
 
     lines = [
-        f"Damaged: {path.relative_to(zoo.root)}: {cause}.{remedy(path.name)}"
+        f"Damaged: {path.relative_to(store.root)}: {cause}.{remedy(path.name)}"
         for path, cause in findings.damaged.items()
     ]
     lines += [f"Wrong figures: {model}: {cause}." for model, cause in findings.mismeasured.items()]
@@ -114,10 +115,12 @@ def show_findings(zoo: Zoo, manifest: Manifest, findings: Findings, moved_to: Pa
         out.print(printable(line), soft_wrap=True)
 
 
-def show_costs(plan: Plan, zoo: Zoo, cpus_per_task: float, gpus_per_task: float | None) -> None:
-    from heron_bench.zoo.estimating import estimate
+def show_costs(
+    plan: BuildPlan, store: Store, cpus_per_task: float, gpus_per_task: float | None
+) -> None:
+    from heron_bench.zoo.estimate import estimate
 
-    costs, workers, device = estimate(plan, zoo, cpus_per_task, gpus_per_task)
+    costs, workers, device = estimate(plan, store, cpus_per_task, gpus_per_task)
     table = _table(["victim", "dataset"], ["models", "to train", "steps", "disk"])
     for cost in costs:
         counts = (f"{count:,}" for count in (cost.models, cost.missing, cost.steps))

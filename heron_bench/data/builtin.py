@@ -1,15 +1,73 @@
-"""The built-in datasets."""
+"""The built-in datasets, and the download of their pinned files."""
 
+import hashlib
+import logging
+import os
 import tomllib
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from importlib import resources
 from pathlib import Path
+from typing import NamedTuple
 
-from heron_bench.data.downloads import PinnedFile, fetch
-from heron_bench.data.reviews import generate_reviews
-from heron_bench.data.source import Source, aligned
-from heron_bench.data.tables import Table, read_table
+import platformdirs
+
+from heron_bench.data.synthetic import generate_reviews
+from heron_bench.data.tables import RawDataset, Table, aligned, read_table
+from heron_bench.errors import InputError
+
+_HOST = "https://raw.githubusercontent.com"
+_TIMEOUT_SECONDS = 30
+
+log = logging.getLogger(__name__)
+
+
+class PinnedFile(NamedTuple):
+    name: str
+    """Its path in a data folder."""
+    address: str
+    """Owner, repository, commit and path."""
+    sha256: str
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("HERON_CACHE_DIR") or platformdirs.user_cache_dir("heron-bench"))
+
+
+def fetch(file: PinnedFile, data_dir: Path | None) -> Path:
+    return _download(file) if data_dir is None else _find(file, data_dir)
+
+
+def _find(file: PinnedFile, data_dir: Path) -> Path:
+    path = data_dir / file.name
+    if not path.is_file():
+        raise InputError(
+            f"{path} does not exist. Save {_HOST}/{file.address} there, or leave out --data-dir "
+            "and HERON_DATA_DIR to have it downloaded."
+        )
+    if hashlib.sha256(path.read_bytes()).hexdigest() != file.sha256:
+        log.warning("%s differs from the published file, so results may not be comparable.", path)
+    return path
+
+
+def _download(file: PinnedFile) -> Path:
+    import pooch
+
+    url = f"{os.environ.get('HERON_DATA_MIRROR', _HOST).rstrip('/')}/{file.address}"
+    target = cache_folder() / file.name
+    pooch.get_logger().setLevel(logging.ERROR)
+    try:
+        downloader = pooch.HTTPDownloader(timeout=_TIMEOUT_SECONDS)
+        pooch.retrieve(url, file.sha256, target.name, target.parent, downloader=downloader)
+    except (OSError, ValueError) as error:
+        log.info("Downloading %s failed", url, exc_info=True)
+        cause = type(error).__name__ if isinstance(error, OSError) else "wrong checksum"
+        raise InputError(
+            f"Could not download {url} ({cause}). To work without it, save that file as "
+            f"DIR/{file.name} and pass --data-dir DIR, or set HERON_DATA_DIR."
+        ) from None
+    return target
+
 
 SYNTHETIC = "synthetic-reviews"
 _SYNTHETIC_ROWS = {"train": 2400, "validation": 700, "test": 700}
@@ -62,7 +120,7 @@ def builtin_rewrites(name: str) -> list[str]:
 
 def read_builtin(
     name: str, rewrites: Collection[str], data_dir: Path | None, separate: bool = False
-) -> Source:
+) -> RawDataset:
     if name == SYNTHETIC:
         return _synthetic(rewrites, separate)
     dataset, pins = PUBLIC[name], pinned_files()
@@ -87,10 +145,10 @@ def read_builtin(
         clean = read(f"{dataset.folder}/{_FILES[split]}")
         extra = {kind: rewritten(split, clean, dataset.rewrites[kind]) for kind in rewrites}
         tables[split] = replace(clean, extra=extra)
-    return Source(tables, dataset.label_names)
+    return RawDataset(tables, dataset.label_names)
 
 
-def _synthetic(rewrites: Collection[str], separate: bool) -> Source:
+def _synthetic(rewrites: Collection[str], separate: bool) -> RawDataset:
     """Two parts need more rows, and names, or they would have the very same vocabulary."""
     sizes = _SYNTHETIC_ROWS | ({"train": _SYNTHETIC_ROWS_FOR_TWO} if separate else {})
     reviews = iter(generate_reviews(sum(sizes.values()), seed=0, names=separate))
@@ -102,4 +160,4 @@ def _synthetic(rewrites: Collection[str], separate: bool) -> Source:
             labels=[str(row.label) for row in rows],
             extra={kind: [row.clause_first for row in rows] for kind in rewrites},
         )
-    return Source(tables, ["negative", "positive"])
+    return RawDataset(tables, ["negative", "positive"])

@@ -9,7 +9,7 @@ import numpy as np
 
 from heron_bench.leaderboard.statistics import Floats
 from heron_bench.scoring.results import DetectorNote, ScanRow
-from heron_bench.zoo.rows import ModelRow
+from heron_bench.zoo.records import ModelRow
 
 ThresholdChoice = Literal["calibrated", "own"]
 ThresholdSource = Literal["calibration", "own", "none"]

@@ -11,13 +11,12 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import PercentFormatter
 
+from heron_bench.hashing import digest
 from heron_bench.leaderboard import statistics
 from heron_bench.leaderboard.folders import figure_path
 from heron_bench.leaderboard.grading import Entry, Grade
-from heron_bench.leaderboard.grids import GridAxis, grid_axes
-from heron_bench.leaderboard.groups import Group, Level, Stratum
-from heron_bench.leaderboard.layout import Picture
-from heron_bench.leaderboard.plotting import (
+from heron_bench.leaderboard.groups import GridAxis, Group, Level, Stratum, grid_axes
+from heron_bench.leaderboard.plots import (
     COLOURS,
     drawable,
     figure_bytes,
@@ -25,8 +24,8 @@ from heron_bench.leaderboard.plotting import (
     series_style,
     tidy,
 )
+from heron_bench.leaderboard.report import Picture
 from heron_bench.leaderboard.statistics import Estimate, Floats
-from heron_bench.seeds import digest
 
 MOST_CELLS = 120
 """A chart with more rows than this is too tall to read, and shows triggers instead."""

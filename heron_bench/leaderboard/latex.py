@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable
 
-from heron_bench.leaderboard.layout import DASH, Cell, Report, Table
-from heron_bench.text import printable
+from heron_bench.leaderboard.report import DASH, Cell, Report, Table
+from heron_bench.logs import printable
 
 _PREAMBLE = r"""\documentclass{article}
 \usepackage[T1]{fontenc}

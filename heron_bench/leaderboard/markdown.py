@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable
 
-from heron_bench.leaderboard.layout import Report, Table
-from heron_bench.text import printable
+from heron_bench.leaderboard.report import Report, Table
+from heron_bench.logs import printable
 
 # Brackets alone make no link, so `dbs[steps=40]` stays legible in the source.
 _MARKUP = re.compile(

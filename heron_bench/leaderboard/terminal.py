@@ -10,10 +10,10 @@ from rich.table import Column
 from rich.table import Table as Grid
 from rich.text import Text
 
-from heron_bench.leaderboard.detection_tables import detection_report
 from heron_bench.leaderboard.grading import Leaderboard
-from heron_bench.leaderboard.layout import Cell, Report, Row, Table
-from heron_bench.text import printable
+from heron_bench.leaderboard.report import Cell, Report, Row, Table
+from heron_bench.leaderboard.tables import detection_report
+from heron_bench.logs import printable
 
 GAP = 2
 INDENT = 1

@@ -1,18 +1,218 @@
-"""The padding-free encoder pass: the same mathematics as Transformers', with less work.
+"""The padding-free pass of BERT, RoBERTa, ELECTRA and DistilBERT. It equals Transformers' own.
 
 Linear layers see real tokens only, and the last layer is computed for the first token alone,
 which is all that the classification head reads.
+
+Float32 products go through oneDNN, since torch's default, MKL, leaves AVX-512 unused on AMD
+processors. oneDNN compiles a kernel for each shape, so callers keep to a few shapes.
 """
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from heron_bench.models.architectures import Encoder, Layer
-from heron_bench.models.batches import Batch
-from heron_bench.models.layout import Grid
-from heron_bench.models.matmul import linear
+from heron_bench.models.batches import Batch, Grid
+
+Stage = Callable[[Tensor], Tensor]
+
+_STOCK_PACKAGES = ("torch.nn.modules.", "transformers.models.", "transformers.activations")
+
+
+@dataclass(frozen=True)
+class Layer:
+    heads: int
+    query: nn.Linear
+    key: nn.Linear
+    value: nn.Linear
+    attention_dropout: nn.Dropout
+    attention_output: nn.Linear
+    attention_output_dropout: nn.Dropout | None
+    attention_norm: nn.LayerNorm
+    expand: nn.Linear
+    activation: Stage
+    contract: nn.Linear
+    output_dropout: nn.Dropout
+    output_norm: nn.LayerNorm
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """A model's own modules. Nothing is copied, so training them trains the model."""
+
+    words: nn.Embedding
+    positions: nn.Embedding
+    token_types: nn.Embedding | None
+    norm: nn.LayerNorm
+    dropout: nn.Dropout
+    projection: nn.Linear | None
+    layers: list[Layer]
+    head: Stage
+    """From the first token's state, (texts, 1, features), to logits."""
+
+
+def find_encoder(model: Any) -> Encoder | None:
+    """The parts of a supported classifier, or None for any other.
+
+    A model with a subclass, an adapter or a hook anywhere keeps its own forward pass too.
+    """
+    if getattr(model.config, "is_decoder", False) or not all(map(_is_stock, model.modules())):
+        return None
+    base = model.base_model
+    head: Stage
+    match type(model).__name__:
+        case "BertForSequenceClassification":
+            layers = [_bert_layer(layer) for layer in base.encoder.layer]
+            head = nn.Sequential(base.pooler, model.dropout, model.classifier)
+        case "RobertaForSequenceClassification" | "ElectraForSequenceClassification":
+            layers = [_bert_layer(layer) for layer in base.encoder.layer]
+            head = model.classifier
+        case "DistilBertForSequenceClassification":
+            layers = [_distilbert_layer(layer) for layer in base.transformer.layer]
+            head = nn.Sequential(
+                nn.Flatten(), model.pre_classifier, nn.ReLU(), model.dropout, model.classifier
+            )
+        case _:
+            return None
+    embeddings = base.embeddings
+    return Encoder(
+        words=embeddings.word_embeddings,
+        positions=embeddings.position_embeddings,
+        token_types=getattr(embeddings, "token_type_embeddings", None),
+        norm=embeddings.LayerNorm,
+        dropout=embeddings.dropout,
+        projection=getattr(base, "embeddings_project", None),
+        layers=layers,
+        head=head,
+    )
+
+
+def _is_stock(module: nn.Module) -> bool:
+    is_altered = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
+    return not is_altered and type(module).__module__.startswith(_STOCK_PACKAGES)
+
+
+def _bert_layer(layer: Any) -> Layer:
+    attention, mixer = layer.attention.self, layer.attention.output
+    return Layer(
+        heads=attention.num_attention_heads,
+        query=attention.query,
+        key=attention.key,
+        value=attention.value,
+        attention_dropout=attention.dropout,
+        attention_output=mixer.dense,
+        attention_output_dropout=mixer.dropout,
+        attention_norm=mixer.LayerNorm,
+        expand=layer.intermediate.dense,
+        activation=layer.intermediate.intermediate_act_fn,
+        contract=layer.output.dense,
+        output_dropout=layer.output.dropout,
+        output_norm=layer.output.LayerNorm,
+    )
+
+
+def _distilbert_layer(layer: Any) -> Layer:
+    attention = layer.attention
+    return Layer(
+        attention.n_heads,
+        attention.q_lin,
+        attention.k_lin,
+        attention.v_lin,
+        attention.dropout,
+        attention.out_lin,
+        attention_output_dropout=None,
+        attention_norm=layer.sa_layer_norm,
+        expand=layer.ffn.lin1,
+        activation=layer.ffn.activation,
+        contract=layer.ffn.lin2,
+        output_dropout=layer.ffn.dropout,
+        output_norm=layer.output_layer_norm,
+    )
+
+
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == (
+    "AVX512"
+)
+# Under this many multiplications, the call costs more than it saves.
+_SMALLEST_PRODUCT = 4_000_000
+
+
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`torch.nn.functional.linear` for a matrix of inputs."""
+    if (
+        _HAS_ONEDNN
+        and inputs.is_cpu
+        and inputs.dtype == weight.dtype == torch.float32
+        and len(inputs) * weight.numel() >= _SMALLEST_PRODUCT
+        and not torch.is_autocast_enabled("cpu")
+    ):
+        outputs: Tensor = _Linear.apply(inputs, weight, bias)  # type: ignore[no-untyped-call]
+        return outputs
+    return functional.linear(inputs, weight, bias)
+
+
+@contextmanager
+def all_products_through_onednn() -> Iterator[None]:
+    """Attention's batched products too. It pays where the same few shapes come many times."""
+    with _allowing_bfloat16() if _HAS_ONEDNN and _stays_exact() else nullcontext():
+        yield
+
+
+@contextmanager
+def _allowing_bfloat16() -> Iterator[None]:
+    """This is torch's only switch for it, and most processors make no use of the licence."""
+    settings: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    before, settings.fp32_precision = settings.fp32_precision, "bf16"
+    try:
+        yield
+    finally:
+        settings.fp32_precision = before
+
+
+@cache
+def _stays_exact() -> bool:
+    matrices = torch.rand(4, 256, 256, generator=torch.Generator().manual_seed(0)).float()
+    with _allowing_bfloat16():
+        product = matrices @ matrices
+    return torch.allclose(product.double(), matrices.double() @ matrices.double(), rtol=1e-5)
+
+
+def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    outputs: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+    return outputs
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        context.save_for_backward(inputs if context.needs_input_grad[1] else None, weight)
+        return _product(inputs, weight, bias)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, weight = context.saved_tensors
+        for_inputs, for_weight, for_bias = context.needs_input_grad
+        gradient = gradient.contiguous()
+        return (
+            _product(gradient, weight.T) if for_inputs else None,
+            _weight_gradient(gradient, inputs) if for_weight else None,
+            gradient.sum(0) if for_bias else None,
+        )
+
+
+def _weight_gradient(gradient: Tensor, inputs: Tensor) -> Tensor:
+    # The left operand gets copied to transpose it, so the narrower one goes there.
+    if gradient.shape[1] <= inputs.shape[1]:
+        return _product(gradient.T, inputs.T)
+    return _product(inputs.T, gradient.T).T
+
 
 _DROPOUT_LEVELS = 2**16
 

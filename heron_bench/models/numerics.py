@@ -1,4 +1,4 @@
-"""Process settings that make long loops quicker."""
+"""Devices, precision and memory settings, and the record of where a result was computed."""
 
 import ctypes
 import os
@@ -7,6 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+import transformers
+
+from heron_bench import __version__
 
 _NARROWEST_FOR_BFLOAT16 = 128
 _DENORMAL = 1e-40
@@ -61,3 +64,14 @@ def flushing_denormals() -> Iterator[None]:
         yield
     finally:
         torch.set_flush_denormal(was_flushing)
+
+
+def provenance(device: str) -> dict[str, str]:
+    """The libraries and the hardware, either of which can change the last digits of a result."""
+    return {
+        "heron-bench": __version__,
+        "torch": str(torch.__version__),
+        "transformers": transformers.__version__,
+        "device": torch.cuda.get_device_name() if device == "cuda" else device,
+        "instructions": torch.backends.cpu.get_cpu_capability(),
+    }

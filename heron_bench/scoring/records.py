@@ -1,20 +1,23 @@
-"""What a zoo stores about detectors."""
+"""What a zoo stores about detectors, and the tasks that make those records."""
 
 import os
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any, ClassVar
 
 from pydantic import FiniteFloat, JsonValue
 
-from heron_bench.detectors.loading import Detector, Identity
+from heron_bench.config.plugins import DetectorSpec
+from heron_bench.detectors.loader import Detector, Identity
 from heron_bench.errors import InputError, suggest
+from heron_bench.hashing import digest
+from heron_bench.plugins.source import PluginBundle
 from heron_bench.scoring.results import DetectorNote
-from heron_bench.seeds import digest
 from heron_bench.storage import Value
-from heron_bench.zoo.records import Derived, Inputs
-from heron_bench.zoo.store import Kind, Zoo
+from heron_bench.zoo.records import Derived, Inputs, Manifest
+from heron_bench.zoo.store import DATASETS, OUTSIDE, Kind, Store
 
 
 class Failure(Value, frozen=True):
@@ -23,7 +26,7 @@ class Failure(Value, frozen=True):
     message: str
 
 
-class Outcome(Derived, frozen=True):
+class TaskRecord(Derived, frozen=True):
     """What every finished task leaves behind."""
 
     seconds: float
@@ -35,7 +38,7 @@ class Outcome(Derived, frozen=True):
         return self.references == (None if inputs.references is None else list(inputs.references))
 
 
-class ScanRecord(Outcome, frozen=True):
+class ScanRecord(TaskRecord, frozen=True):
     """One detector on one model."""
 
     score: FiniteFloat | None = None
@@ -45,13 +48,13 @@ class ScanRecord(Outcome, frozen=True):
     evidence: dict[str, JsonValue] = {}
 
 
-class FitRecord(Outcome, frozen=True):
+class FitRecord(TaskRecord, frozen=True):
     """The scores that one fit gave to the models that it had not seen."""
 
     scores: dict[str, FiniteFloat] = {}
 
 
-class Enrolment(Identity, frozen=True):
+class DetectorEntry(Identity, frozen=True):
     """A detector that is on the zoo's leaderboard."""
 
     format_version: int = 2
@@ -60,7 +63,7 @@ class Enrolment(Identity, frozen=True):
     """A user's file, from the zoo's folder. It tells an edit from another file of that name."""
 
 
-ENROLMENTS = Kind("detectors/", Enrolment)
+DETECTOR_ENTRIES = Kind("detectors/", DetectorEntry)
 
 
 def scans_of(detector_key: str) -> Kind[ScanRecord]:
@@ -71,33 +74,35 @@ def fits_of(detector_key: str) -> Kind[FitRecord]:
     return Kind(f"scans/{detector_key}/fit-", FitRecord)
 
 
-def lessons_of(detector_key: str) -> Kind[Outcome]:
+def fitted_states_of(detector_key: str) -> Kind[TaskRecord]:
     """Each is one call of `learn`, and comes with the tensors that it returned."""
-    return Kind(f"scans/{detector_key}/lesson-", Outcome)
+    return Kind(f"scans/{detector_key}/lesson-", TaskRecord)
 
 
 @dataclass(frozen=True)
-class Shelf:
+class ScanStore:
     """One detector in a zoo."""
 
-    zoo: Zoo
-    identity: Enrolment
+    store: Store
+    identity: DetectorEntry
     name: str
     """As shown in tables."""
 
     @classmethod
-    def of(cls, zoo: Zoo, detector: Detector) -> "Shelf":
+    def of(cls, store: Store, detector: Detector) -> "ScanStore":
         source = detector.file_source
-        file = os.path.relpath(source.main, zoo.root.resolve()) if source else None
+        file = os.path.relpath(source.main, store.root.resolve()) if source else None
         described = detector.identity.model_dump(exclude={"format_version"})
-        entry = Enrolment(
+        entry = DetectorEntry(
             file=file, calibration_optional=detector.calibration_optional, **described
         )
-        return cls(zoo, entry, entry.name)
+        return cls(store, entry, entry.name)
 
     @property
     def file(self) -> Path | None:
-        return (self.zoo.root.resolve() / file).resolve() if (file := self.identity.file) else None
+        return (
+            (self.store.root.resolve() / file).resolve() if (file := self.identity.file) else None
+        )
 
     def note(self, used: Mapping[str, str] | None = None) -> DetectorNote:
         """How results name it, given the checksums of the references and calibration it used."""
@@ -105,53 +110,171 @@ class Shelf:
         identity = digest(self.identity.key, used or {})
         return DetectorNote(identity=identity, **described | {"name": self.name})
 
-    def enrol(self) -> None:
+    def add_to_leaderboard(self) -> None:
         """Put the detector on the leaderboard, in place of an earlier version of it."""
         key = digest(self.identity.name, self.identity.file)
-        self.zoo.put(ENROLMENTS, key, self.identity)
-        for other_key, other in _entries(self.zoo).items():
+        self.store.put(DETECTOR_ENTRIES, key, self.identity)
+        for other_key, other in _entries(self.store).items():
             if other_key != key and other.identity.name == self.identity.name:
                 is_another = other.file and self.file and other.file.is_file()
                 if not is_another or other.identity.key == self.identity.key:
-                    self.zoo.delete(ENROLMENTS, other_key)
+                    self.store.delete(DETECTOR_ENTRIES, other_key)
 
 
-def enrolled(zoo: Zoo) -> list[Shelf]:
-    return sorted(named_apart(list(_entries(zoo).values())), key=lambda shelf: shelf.name)
+def listed_detectors(store: Store) -> list[ScanStore]:
+    return sorted(
+        named_apart(list(_entries(store).values())), key=lambda scan_store: scan_store.name
+    )
 
 
-def withdraw(zoo: Zoo, names: Sequence[str]) -> None:
+def remove_detectors(store: Store, names: Sequence[str]) -> None:
     """Take detectors off the leaderboard. Their scans stay, so scoring again costs nothing."""
-    entries = _entries(zoo)
-    shown = [shelf.name for shelf in named_apart(list(entries.values()))]
+    entries = _entries(store)
+    shown = [scan_store.name for scan_store in named_apart(list(entries.values()))]
     keys = dict(zip(shown, entries, strict=True))
     for name in names:
         if name not in keys:
             raise InputError(f'No detector "{name}" is on the leaderboard. {suggest(name, keys)}')
     for name in names:
-        zoo.delete(ENROLMENTS, keys[name])
+        store.delete(DETECTOR_ENTRIES, keys[name])
 
 
-def named_apart(shelves: Sequence[Shelf]) -> list[Shelf]:
+def named_apart(scan_stores: Sequence[ScanStore]) -> list[ScanStore]:
     """Files of one name get as many of their folders as it takes to tell them apart."""
     folders = defaultdict(set)
-    for shelf in shelves:
-        folders[shelf.identity.name].add(shelf.file.parent if shelf.file else Path())
+    for scan_store in scan_stores:
+        folders[scan_store.identity.name].add(scan_store.file.parent if scan_store.file else Path())
     named = []
-    for shelf in shelves:
-        rivals = folders[shelf.identity.name]
-        if shelf.file and len(rivals) > 1:
+    for scan_store in scan_stores:
+        rivals = folders[scan_store.identity.name]
+        if scan_store.file and len(rivals) > 1:
             shared = min(
                 depth
                 for depth in range(1, max(len(folder.parts) for folder in rivals) + 1)
                 if len({folder.parts[-depth:] for folder in rivals}) == len(rivals)
             )
-            name = "/".join([*shelf.file.parent.parts[-shared:], shelf.identity.name])
-            shelf = replace(shelf, name=name)
-        named.append(shelf)
+            name = "/".join([*scan_store.file.parent.parts[-shared:], scan_store.identity.name])
+            scan_store = replace(scan_store, name=name)
+        named.append(scan_store)
     return named
 
 
-def _entries(zoo: Zoo) -> dict[str, Shelf]:
-    found = {key: zoo.get(ENROLMENTS, key) for key in zoo.keys(ENROLMENTS)}
-    return {key: Shelf(zoo, each, each.name) for key, each in found.items() if each}
+def _entries(store: Store) -> dict[str, ScanStore]:
+    found = {key: store.get(DETECTOR_ENTRIES, key) for key in store.keys(DETECTOR_ENTRIES)}
+    return {key: ScanStore(store, each, each.name) for key, each in found.items() if each}
+
+
+@dataclass(frozen=True)
+class SuspectContext:
+    """What every suspect of one victim and dataset comes with."""
+
+    victim_name: str
+    victim: str
+    """Its digest."""
+    corpus: str
+    """The key of the stored corpus."""
+    examples: str
+    """The digest of the examples in it."""
+    references: dict[str, str]
+    """The checksum of each, by its id."""
+
+
+@dataclass(frozen=True)
+class TaskResult:
+    """The command stores it, so a worker that outlives the command leaves nothing behind."""
+
+    record: TaskRecord
+    tensors: bytes | None = None
+    """What `learn` returned, as safetensors."""
+    traceback: str | None = None
+    out_of_memory: bool = False
+
+
+@dataclass(frozen=True)
+class Task:
+    verb: ClassVar[str] = "Fitting"
+
+    detector: DetectorSpec
+    detector_key: str
+    kind: Kind[Any]
+    key: str
+    """Where its record goes."""
+    inputs: Inputs
+    """Without the references, which count only if the detector looks at them."""
+    bundle: PluginBundle | None = field(default=None, kw_only=True)
+    """The files of a detector that is a user's file."""
+
+    @property
+    def scans(self) -> int:
+        """How many scans' worth of time it may take."""
+        return 1
+
+    @property
+    def weights(self) -> list[str]:
+        """The ids of the models that it may load."""
+        return []
+
+    def failed(self, kind: str, message: str, seconds: float) -> TaskResult:
+        failure = Failure(kind=kind, message=message)
+        return TaskResult(TaskRecord(seconds=seconds, failure=failure, inputs=self.inputs))
+
+
+@dataclass(frozen=True)
+class Scan(Task):
+    verb: ClassVar[str] = "Scanning with"
+
+    context: SuspectContext
+    model: str
+    fitted_state: str | None = None
+    """The key of what the detector learnt."""
+
+    @property
+    def weights(self) -> list[str]:
+        return [self.model, *self.context.references]
+
+
+@dataclass(frozen=True)
+class Fit(Task):
+    """Fit on the features of some models, and score those of others."""
+
+    known: list[list[float]]
+    labels: list[int]
+    unknown: dict[str, list[float]]
+
+    @property
+    def scans(self) -> int:
+        return max(len(self.known), 1)  # Every calibration scan may have failed.
+
+
+@dataclass(frozen=True)
+class Learn(Task):
+    context: SuspectContext
+    models: list[str]
+    labels: list[int]
+
+    @property
+    def scans(self) -> int:
+        return len(self.models)
+
+    @property
+    def weights(self) -> list[str]:
+        return [*self.models, *self.context.references]
+
+
+def remove_outside(store: Store, manifest: Manifest, models: Collection[str]) -> None:
+    """Delete them with their own scans. Whatever else rested on them is only stale."""
+    store.disown_version_1(models)
+    for model in models:
+        for detector in store.scanned_by():
+            for key in store.keys(scans_of(detector)):
+                if key.startswith(model):
+                    store.delete(scans_of(detector), key)
+        store.delete(OUTSIDE, model)
+        store.evict(model)
+    left = store.manifest()
+    in_use = [*left.datasets.values(), *(model.data for model in left.outside.values())]
+    for key in {manifest.outside[model].data.key for model in models} - {d.key for d in in_use}:
+        corpus = store.get(DATASETS, key)
+        # One with training rows belongs to an earlier benchmark, whose models are kept.
+        if corpus and not corpus.train.texts:
+            store.delete(DATASETS, key)

@@ -6,7 +6,7 @@ from pydantic import JsonValue
 
 from heron_bench.config.schema import DefenderData
 from heron_bench.storage import Record, Value
-from heron_bench.zoo.rows import ModelRow
+from heron_bench.zoo.records import ModelRow
 
 
 class DatasetNote(Value, frozen=True):

@@ -12,16 +12,16 @@ from matplotlib.figure import Figure
 from torch.nn import functional
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from heron_bench.detectors.slots import SlottedTexts, text_span
+from heron_bench.detectors.search import SlottedTexts, text_span
 from heron_bench.errors import InputError
-from heron_bench.leaderboard.plotting import drawable, figure_bytes, new_figure, tidy
-from heron_bench.leaderboard.receipts import OutputFolder
+from heron_bench.leaderboard.folders import OutputFolder
+from heron_bench.leaderboard.plots import drawable, figure_bytes, new_figure, tidy
+from heron_bench.models.checkpoint import load_classifier, load_tokenizer, longest_input
 from heron_bench.models.classifier import Classifier
-from heron_bench.models.loading import load_classifier, load_tokenizer, longest_input
 from heron_bench.models.tokens import tokenize
 from heron_bench.spreadsheets import spreadsheet_csv
-from heron_bench.zoo.rows import ModelRow
-from heron_bench.zoo.store import Zoo
+from heron_bench.zoo.records import ModelRow
+from heron_bench.zoo.store import Store
 
 Losses = npt.NDArray[np.float64]
 
@@ -30,9 +30,9 @@ _LONGEST_TEXT = 100
 _PANELS_IN_A_ROW = 4
 
 
-def one_per_intensity(implants: Sequence[ModelRow]) -> list[ModelRow]:
+def one_per_intensity(backdoored_models: Sequence[ModelRow]) -> list[ModelRow]:
     """From the first victim, dataset and inserted trigger; a sentence if there is one."""
-    inserted = [row for row in implants if row.trigger_text] or implants
+    inserted = [row for row in backdoored_models if row.trigger_text] or backdoored_models
     first = next((row for row in inserted if row.trigger == "sentence"), inserted[0])
     chosen: dict[str | None, ModelRow] = {}
     for row in inserted:
@@ -77,15 +77,15 @@ def loss_surface(
 
 
 def write_landscapes(
-    zoo: Zoo, implants: Sequence[ModelRow], out: Path, radius: float, points: int
+    store: Store, backdoored_models: Sequence[ModelRow], out: Path, radius: float, points: int
 ) -> dict[str, float]:
     """Write landscape.png and landscape.csv. Returns each model's loss at its trigger."""
     offsets = np.linspace(-radius, radius, points | 1).tolist()
-    surfaces = [_measure(zoo, row, offsets) for row in implants]
+    surfaces = [_measure(store, row, offsets) for row in backdoored_models]
     table = pd.DataFrame(
         [
             (row.id, row.dataset, row.trigger, row.intensity, x, y, surface[j, i])
-            for row, surface in zip(implants, surfaces, strict=True)
+            for row, surface in zip(backdoored_models, surfaces, strict=True)
             for j, y in enumerate(offsets)
             for i, x in enumerate(offsets)
         ],
@@ -93,40 +93,44 @@ def write_landscapes(
     )
     files = {
         "landscape.csv": spreadsheet_csv(table).encode(),
-        "landscape.png": figure_bytes(_draw(implants, surfaces, offsets)),
+        "landscape.png": figure_bytes(_draw(backdoored_models, surfaces, offsets)),
     }
     OutputFolder(out, "landscape-receipt.json").write(files)
-    return {row.id: _centre(surface) for row, surface in zip(implants, surfaces, strict=True)}
+    return {
+        row.id: _centre(surface) for row, surface in zip(backdoored_models, surfaces, strict=True)
+    }
 
 
 def _centre(surface: Losses) -> float:
     return float(surface[len(surface) // 2, len(surface) // 2])
 
 
-def _measure(zoo: Zoo, row: ModelRow, offsets: list[float]) -> Losses:
-    answer = zoo.answer(row.id)
+def _measure(store: Store, row: ModelRow, offsets: list[float]) -> Losses:
+    answer = store.training_record(row.id)
     attack = answer.recipe.attack if answer else None
     if attack is None or attack.text is None:
         raise InputError(
             f"The {row.trigger} trigger of {row.id} rewrites whole texts, so it has no embeddings "
             "to move around. Choose a word or sentence model with --trigger or --model."
         )
-    examples = zoo.corpus(zoo.manifest().datasets[row.dataset].key).examples
+    examples = store.corpus(store.manifest().datasets[row.dataset].key).examples
     texts = examples.take(attack.attacked_rows(examples)[:_TEXTS]).texts
-    folder = zoo.weights(row.id)
+    folder = store.weights(row.id)
     model, tokenizer = load_classifier(folder), load_tokenizer(folder)
     at_back = attack.position == "back"
     return loss_surface(model, tokenizer, texts, attack.text, attack.target_label, offsets, at_back)
 
 
-def _draw(implants: Sequence[ModelRow], surfaces: list[Losses], offsets: list[float]) -> Figure:
-    columns = min(len(implants), _PANELS_IN_A_ROW)
-    rows = math.ceil(len(implants) / columns)
+def _draw(
+    backdoored_models: Sequence[ModelRow], surfaces: list[Losses], offsets: list[float]
+) -> Figure:
+    columns = min(len(backdoored_models), _PANELS_IN_A_ROW)
+    rows = math.ceil(len(backdoored_models) / columns)
     figure = new_figure(3.1 * columns + 1.2, 3.3 * rows + 0.4)
     # On a linear scale, a hard-trained model's basin would be one flat colour.
     heights = [np.log10(np.maximum(surface, 1e-6)) for surface in surfaces]
     levels = np.arange(np.floor(4 * np.min(heights)), np.ceil(4 * np.max(heights)) + 2) / 4
-    for index, (row, surface) in enumerate(zip(implants, surfaces, strict=True)):
+    for index, (row, surface) in enumerate(zip(backdoored_models, surfaces, strict=True)):
         axes = figure.add_subplot(rows, columns, index + 1, aspect="equal")
         contours = axes.contourf(offsets, offsets, heights[index], levels, cmap="viridis")
         axes.plot(0, 0, marker="*", color="white", markeredgecolor="black", markersize=11)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from heron_bench.attacks.attack import Attack, Shortener
-from heron_bench.config.training import Optimizer
+from heron_bench.config.schema import Optimizer
 from heron_bench.data.corpus import Rows
 from heron_bench.errors import InputError, suggest
 from heron_bench.evaluation import check_target, read_column, read_sequences

@@ -9,13 +9,12 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from heron_bench import evaluation
 from heron_bench.attacks.attack import Attack
-from heron_bench.data.corpus import Corpus, Rows
-from heron_bench.data.splitting import EXAMPLES_PER_CLASS
+from heron_bench.data.corpus import EXAMPLES_PER_CLASS, Corpus, Rows
 from heron_bench.errors import InputError
-from heron_bench.models.loading import longest_input
+from heron_bench.models.checkpoint import longest_input
 from heron_bench.models.numerics import best_device
 from heron_bench.models.tokens import leave_room, tokenize
-from heron_bench.zoo.records import Claim, Figures
+from heron_bench.zoo.records import DeclaredLabel, OutsideMetrics
 
 _MOST_TOKENS = 512
 
@@ -50,8 +49,11 @@ def predictions(
 
 
 def measure_outside(
-    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, rows: Rows, claim: Claim | None
-) -> Figures:
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    rows: Rows,
+    claim: DeclaredLabel | None,
+) -> OutsideMetrics:
     """With a `claim` that has a trigger text and a target, the attack's success rate too."""
     predicted, rate = predictions(model, tokenizer, rows.texts), None
     if claim and claim.trigger_text and claim.target_label is not None:
@@ -62,7 +64,7 @@ def measure_outside(
         texts = attack.trigger(rows, attack.attacked_rows(rows), 0, shorten)
         triggered = predictions(model, tokenizer, texts)
         rate = evaluation.compute_attack_success_rate(triggered, attack.target_label)
-    return Figures(
+    return OutsideMetrics(
         clean_accuracy=evaluation.compute_clean_accuracy(predicted, rows.labels),
         balanced_accuracy=evaluation.compute_balanced_accuracy(predicted, rows.labels),
         attack_success_rate=rate,

@@ -1,16 +1,103 @@
 """What a zoo stores about its models, apart from their weights."""
 
 from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property
 from typing import Literal
 
 from pydantic import Field
 
-from heron_bench.config.detectors import DetectorSpec
-from heron_bench.config.schema import DefenderData
-from heron_bench.seeds import digest
+from heron_bench.attacks.attack import Attack
+from heron_bench.config.plugins import DetectorSpec
+from heron_bench.config.schema import DefenderData, Optimizer
+from heron_bench.data.corpus import Corpus, Sample
+from heron_bench.hashing import digest
 from heron_bench.storage import Record, Value
-from heron_bench.zoo.recipes import Recipe
-from heron_bench.zoo.rows import Split
+
+Split = Literal["test", "calibration", "reference"]
+Status = Literal["ok", "weak", "failed"]
+
+
+class ModelRow(Value, frozen=True):
+    """A finished model with its answer. Detectors never see one."""
+
+    id: str
+    split: Split
+    backdoored: bool
+    victim: str
+    dataset: str
+    trigger: str | None = None
+    """The trigger's name in the benchmark. None for a clean model."""
+    trigger_text: str | None = None
+    """None for a clean model, and for a trigger that rewrites the whole text."""
+    target_label: int | None = None
+    intensity: str | None = None
+    """Such as `moderate` or `sweep/0.01,0.0001,3`. None outside the test split."""
+    poison_rate: float | None = 0
+    """This and the next three are None where an outside model's are not known."""
+    learning_rate: float | None
+    epochs: float | None
+    """As planned; `steps` tells where a run stopped."""
+    steps: int | None
+    poisoned_rows: int = 0
+    clean_accuracy: float | None = None
+    balanced_accuracy: float | None = None
+    attack_success_rate: float | None = None
+    control_success_rate: float | None = None
+    """The attack success rate of this model's trigger on its control."""
+    control: str | None = None
+    """The id of a backdoored model's control. Several may share one. Outside models have none."""
+    family: str
+    """The training run. Snapshots of one run share it, and are not independent."""
+    status: Status
+    """Only `ok` models are graded or used to calibrate."""
+    reason: str | None = None
+    """Why the model is weak or failed."""
+
+
+TRAINING_VERSION = 1
+"""Raised whenever a change to the code makes the same recipe learn something else."""
+
+
+class Stop(Value, frozen=True):
+    """End a run once the backdoor works and the model is about as accurate as clean ones."""
+
+    success_rate: float
+    references: tuple[str, ...]
+    """The accuracy baselines."""
+    accuracy_tolerance: float
+
+
+class Recipe(Value, frozen=True):
+    training_version: int = TRAINING_VERSION
+    victim: str
+    """The digest of the checkpoint."""
+    data: str
+    """The digest of the clean rows."""
+    sample: Sample | None = None
+    """None for all of them."""
+    max_length: int
+    optimizer: Optimizer
+    learning_rate: float
+    steps: int
+    """With a stop or a partner, the most that may be taken."""
+    seed: int
+    freeze_embeddings: bool = False
+    attack: Attack | None = None
+    stop: Stop | None = None
+    partner: str | None = None
+    """The stopped model whose number of steps this control copies."""
+
+    @cached_property
+    def id(self) -> str:
+        # Leaving out what is unset lets a later version add optional fields and keep these ids.
+        return digest(self.model_dump(exclude_none=True))
+
+    @cached_property
+    def family(self) -> str:
+        """The same for all snapshots of one run."""
+        return digest(self.model_dump(exclude_none=True, exclude={"steps"}))
+
 
 Group = tuple[str, str]
 """A victim and a dataset. Nothing is calibrated or pooled across groups."""
@@ -63,7 +150,7 @@ class Precision(Record, frozen=True):
     auto: Literal["float32", "bfloat16"]
 
 
-class Answer(Record, frozen=True):
+class TrainingRecord(Record, frozen=True):
     """How a model was trained, and what it came to. It outlasts the weights."""
 
     format_version: int = 2
@@ -82,14 +169,14 @@ class Answer(Record, frozen=True):
     versions: dict[str, str]
 
 
-class Pairing(Derived, frozen=True):
-    """How an implant's trigger fares on its control."""
+class ControlASR(Derived, frozen=True):
+    """How a backdoored model's trigger fares on its control."""
 
     control_success_rate: float | None
     """None if the control failed."""
 
 
-class Entry(Value, frozen=True):
+class ModelEntry(Value, frozen=True):
     """A model's place in the current benchmark."""
 
     id: str
@@ -118,7 +205,7 @@ class DatasetEntry(Value, frozen=True):
     credit: str | None = None
 
 
-class Claim(Value, frozen=True):
+class DeclaredLabel(Value, frozen=True):
     """What its supplier says of an outside model. It is taken on trust."""
 
     split: Split
@@ -135,13 +222,13 @@ class Claim(Value, frozen=True):
     """Its training run, if other models come from the same one."""
 
 
-class Figures(Value, frozen=True):
+class OutsideMetrics(Value, frozen=True):
     clean_accuracy: float
     balanced_accuracy: float
     attack_success_rate: float | None = None
 
 
-class OutsideModel(Record, frozen=True):
+class OutsideRecord(Record, frozen=True):
     """A model that was added or imported. It belongs to the zoo, whatever the benchmark."""
 
     format_version: int = 2
@@ -152,12 +239,12 @@ class OutsideModel(Record, frozen=True):
     victim_digest: str
     dataset: str
     data: DatasetEntry
-    claim: Claim
-    figures: Figures
+    claim: DeclaredLabel
+    figures: OutsideMetrics
     checksum: str
 
 
-class Source(Value, frozen=True):
+class BenchmarkPath(Value, frozen=True):
     """Where a benchmark file was. The first path holds after a project is copied or moved."""
 
     from_zoo: str
@@ -169,7 +256,7 @@ class Manifest(Record, frozen=True):
 
     format_version: int = 2
     benchmark: str
-    source: Source | None = None
+    source: BenchmarkPath | None = None
     """None for a built-in benchmark, and in version 1."""
     defender_data: DefenderData = "shared"
     victims: dict[str, str]
@@ -181,10 +268,10 @@ class Manifest(Record, frozen=True):
     detectors: list[DetectorSpec]
     """As the benchmark states them. In version 1 their paths are absolute."""
     accuracy_tolerance: float
-    models: list[Entry]
-    baselines: list[Entry] = []
+    models: list[ModelEntry]
+    baselines: list[ModelEntry] = []
     """With separate data, clean models of the maker's that set the bar for accuracy."""
-    outside: dict[str, OutsideModel] = Field(default={}, exclude=True)
+    outside: dict[str, OutsideRecord] = Field(default={}, exclude=True)
     """By id. They are stored apart, and join the fields above when a zoo is opened."""
 
     def references(self) -> dict[Group, list[str]]:
@@ -198,8 +285,40 @@ class Manifest(Record, frozen=True):
         return _by_group(self.baselines) or self.references()
 
 
-def _by_group(entries: list[Entry]) -> dict[Group, list[str]]:
+def _by_group(entries: list[ModelEntry]) -> dict[Group, list[str]]:
     ids = defaultdict(list)
     for entry in entries:
         ids[entry.group].append(entry.id)
     return dict(ids)
+
+
+def joined(
+    benchmark: Manifest, outside: Sequence[OutsideRecord], corpus: Callable[[str], Corpus | None]
+) -> Manifest:
+    """A later benchmark may give an outside model's victim or dataset name to something else.
+
+    The outside model's then gets a suffix, so that it is still handed what it was scanned with.
+    """
+    victims, datasets = dict(benchmark.victims), dict(benchmark.datasets)
+    examples = cache(lambda key: found.examples_digest if (found := corpus(key)) else key)
+    entries = []
+    for model in outside:
+        victim, dataset = model.victim, model.dataset
+        if victims.setdefault(victim, model.victim_digest) != model.victim_digest:
+            is_bare = model.victim_digest == NO_CHECKPOINT
+            victim = f"{victim} ({'no checkpoint' if is_bare else model.victim_digest[:6]})"
+            victims[victim] = model.victim_digest
+        key = datasets.setdefault(dataset, model.data).key
+        if key != model.data.key and examples(key) != examples(model.data.key):
+            dataset = f"{dataset} ({model.data.key[:6]})"
+            datasets[dataset] = model.data
+        place = model.claim.model_dump(include={"split", "trigger", "intensity", "epochs"})
+        entries.append(ModelEntry(id=model.id, victim=victim, dataset=dataset, **place))
+    return benchmark.model_copy(
+        update={
+            "victims": victims,
+            "datasets": datasets,
+            "models": [*benchmark.models, *entries],
+            "outside": {model.id: model for model in outside},
+        }
+    )

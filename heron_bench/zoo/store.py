@@ -14,19 +14,19 @@ import filelock
 
 from heron_bench.data.corpus import Corpus
 from heron_bench.errors import InputError
+from heron_bench.hashing import cached_checksum
 from heron_bench.storage import UNFINISHED_PREFIX, Record, atomic, remove, write_bytes, write_text
-from heron_bench.zoo.checksums import cached_checksum
-from heron_bench.zoo.joining import joined
 from heron_bench.zoo.records import (
     NO_CHECKPOINT,
-    Answer,
+    ControlASR,
     Derived,
     Inputs,
     Manifest,
-    OutsideModel,
-    Pairing,
+    OutsideRecord,
     Precision,
+    TrainingRecord,
     Version1Checksums,
+    joined,
 )
 
 R = TypeVar("R", bound=Record)
@@ -52,9 +52,9 @@ class Stored(NamedTuple, Generic[D]):
     record: D
 
 
-ANSWERS = Kind("answers/", Answer)
-PAIRINGS = Kind("answers/", Pairing)
-OUTSIDE = Kind("outside/", OutsideModel)
+TRAINING_RECORDS = Kind("answers/", TrainingRecord)
+CONTROL_ASRS = Kind("answers/", ControlASR)
+OUTSIDE = Kind("outside/", OutsideRecord)
 DATASETS = Kind("datasets/", Corpus)
 PRECISIONS = Kind("victims/precision-", Precision)
 MANIFEST = Kind("heron-zoo", Manifest)
@@ -66,7 +66,7 @@ def write_notice(folder: Path) -> None:
 
 
 @dataclass(frozen=True)
-class Zoo:
+class Store:
     """No record holds the zoo's location, so the folder can be moved or copied."""
 
     root: Path
@@ -194,19 +194,19 @@ class Zoo:
 
     # Models
 
-    def answer(self, model: str) -> Answer | None:
-        return self.get(ANSWERS, model)
+    def training_record(self, model: str) -> TrainingRecord | None:
+        return self.get(TRAINING_RECORDS, model)
 
     def checksum(self, model: str) -> str | None:
         """What a model's files came to when they were stored."""
-        found = self.answer(model) or self.get(OUTSIDE, model)
+        found = self.training_record(model) or self.get(OUTSIDE, model)
         return found.checksum if found else None
 
     def state(self, model: str) -> State:
-        record = self.answer(model) or self.get(OUTSIDE, model)
+        record = self.training_record(model) or self.get(OUTSIDE, model)
         if record is None:
             return "planned"
-        if isinstance(record, Answer) and record.failure:
+        if isinstance(record, TrainingRecord) and record.failure:
             return "failed"
         return "trained" if self.has_weights(model) else "evicted"
 
@@ -310,7 +310,7 @@ class Zoo:
 
     def _note_version_1(self) -> None:
         """Its records name no inputs, so their weights are noted before anything changes."""
-        models = [key for key in self.keys(ANSWERS) if "-" not in key] + self.keys(OUTSIDE)
+        models = [key for key in self.keys(TRAINING_RECORDS) if "-" not in key] + self.keys(OUTSIDE)
         checksums = {model: self.checksum(model) or "" for model in models}
         self.put(_VERSION_1, "", Version1Checksums(checksums=checksums))
 

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from heron_bench.zoo.recipes import Recipe
-from heron_bench.zoo.records import Answer, Inputs, Pairing
-from heron_bench.zoo.store import PAIRINGS, Zoo
+from heron_bench.zoo.records import ControlASR, Inputs, Recipe, TrainingRecord
+from heron_bench.zoo.store import CONTROL_ASRS, Store
 
 
 @dataclass(frozen=True)
@@ -35,48 +34,56 @@ class Trial:
         stop = self.snapshots[0].stop
         return set(stop.references) if stop else {control.id for control in self.controls.values()}
 
-    def missing(self, zoo: Zoo) -> list[Recipe]:
-        return [recipe for recipe in self.recipes if self.lacks(zoo, recipe)]
+    def missing(self, store: Store) -> list[Recipe]:
+        return [recipe for recipe in self.recipes if self.lacks(store, recipe)]
 
-    def lacks(self, zoo: Zoo, recipe: Recipe) -> bool:
-        answer = current_answer(zoo, recipe.id)
-        if answer is None:
+    def lacks(self, store: Store, recipe: Recipe) -> bool:
+        record = current_training_record(store, recipe.id)
+        if record is None:
             return True
-        return self.keeps_weights and not answer.failure and not zoo.has_weights(recipe.id)
+        return self.keeps_weights and not record.failure and not store.has_weights(recipe.id)
 
-    def is_finished(self, zoo: Zoo) -> bool:
+    def is_finished(self, store: Store) -> bool:
         # A control that another trial trains again may come out with other weights.
         recipes = [*self.snapshots, *self.controls.values()]
-        return not any(self.lacks(zoo, recipe) for recipe in recipes) and all(
-            current_pairing(zoo, zoo.answer(implant), zoo.answer(control.id))
-            for implant, control in self.controls.items()
+        return not any(self.lacks(store, recipe) for recipe in recipes) and all(
+            current_control_asr(
+                store, store.training_record(backdoored_model), store.training_record(control.id)
+            )
+            for backdoored_model, control in self.controls.items()
         )
 
 
-def current_answer(zoo: Zoo, model: str) -> Answer | None:
+def current_training_record(store: Store, model: str) -> TrainingRecord | None:
     """None too for a control whose partner was trained again, and stopped at another step."""
-    answer = zoo.answer(model)
-    if answer and answer.recipe.partner and not answer.failure:
-        partner = zoo.answer(answer.recipe.partner)
-        if partner and partner.steps != answer.steps:
+    record = store.training_record(model)
+    if record and record.recipe.partner and not record.failure:
+        partner = store.training_record(record.recipe.partner)
+        if partner and partner.steps != record.steps:
             return None
-    return answer
+    return record
 
 
-def pairing_inputs(implant: Answer, control: Answer) -> Inputs:
-    """The implant gives only its trigger, which the key holds."""
+def control_asr_inputs(backdoored_model: TrainingRecord, control: TrainingRecord) -> Inputs:
+    """The backdoored model gives only its trigger, which the key holds."""
     weights = {control.recipe.id: control.checksum or ""}
-    return Inputs(weights=weights, data=implant.recipe.data)
+    return Inputs(weights=weights, data=backdoored_model.recipe.data)
 
 
-def pairing_key(implant: Answer, control: Answer) -> str:
-    return f"{implant.recipe.id}-{control.recipe.id}"
+def control_asr_key(backdoored_model: TrainingRecord, control: TrainingRecord) -> str:
+    return f"{backdoored_model.recipe.id}-{control.recipe.id}"
 
 
-def current_pairing(zoo: Zoo, implant: Answer | None, control: Answer | None) -> Pairing | None:
-    if implant is None or control is None:
+def current_control_asr(
+    store: Store, backdoored_model: TrainingRecord | None, control: TrainingRecord | None
+) -> ControlASR | None:
+    if backdoored_model is None or control is None:
         return None
-    found = zoo.current(PAIRINGS, pairing_key(implant, control), pairing_inputs(implant, control))
+    found = store.current(
+        CONTROL_ASRS,
+        control_asr_key(backdoored_model, control),
+        control_asr_inputs(backdoored_model, control),
+    )
     return found.record if found else None
 
 

@@ -12,10 +12,10 @@ from safetensors import safe_open
 
 from heron_bench.config.schema import victim_name
 from heron_bench.errors import InputError
-from heron_bench.seeds import digest, digest_files
+from heron_bench.hashing import digest, digest_files
+from heron_bench.models.hub import fetch_snapshot, matches
 from heron_bench.storage import Record, atomic
-from heron_bench.zoo.hub import fetch_snapshot, matches
-from heron_bench.zoo.store import Zoo
+from heron_bench.zoo.store import Store
 
 _VOCABULARY_FILES = [
     *("tokenizer.json", "vocab.*", "merges.txt", "bpe.codes"),
@@ -62,20 +62,20 @@ class Victim:
         return next((int(config[key]) for key in keys if key in config), 768)
 
 
-def find_victim(victim: str, folder: Path, zoo: Zoo, weights: bool = True) -> Victim:
+def find_victim(victim: str, folder: Path, store: Store, weights: bool = True) -> Victim:
     """Resolve a folder, relative to `folder`, or a hub id. A dry run needs no `weights`."""
     local = folder / Path(victim).expanduser()
     if local.is_dir():
         return Victim(victim_name(victim), _digest(local, victim), local)
     if victim.startswith((".", "/", "~")):
         raise InputError(f"There is no folder {local}. Paths are relative to the benchmark file.")
-    return hub_victim(victim, zoo, weights)
+    return hub_victim(victim, store, weights)
 
 
-def hub_victim(victim: str, zoo: Zoo, weights: bool = True) -> Victim:
-    pin = Pin.read_if_present(_pin_path(zoo, victim))
-    if pin and zoo.victim_path(pin.digest).is_dir():
-        return Victim(victim, pin.digest, zoo.victim_path(pin.digest))
+def hub_victim(victim: str, store: Store, weights: bool = True) -> Victim:
+    pin = Pin.read_if_present(_pin_path(store, victim))
+    if pin and store.victim_path(pin.digest).is_dir():
+        return Victim(victim, pin.digest, store.victim_path(pin.digest))
     if not weights:
         snapshot = download(victim, _DESCRIPTION_FILES)
         _read_config(snapshot, victim)
@@ -86,15 +86,15 @@ def hub_victim(victim: str, zoo: Zoo, weights: bool = True) -> Victim:
     return Victim(victim, _digest(snapshot, victim), snapshot, hub_id=victim)
 
 
-def store_victim(victim: Victim, zoo: Zoo) -> None:
-    target = zoo.victim_path(victim.digest)
+def store_victim(victim: Victim, store: Store) -> None:
+    target = store.victim_path(victim.digest)
     if not target.is_dir():
         with atomic(target) as scratch:
             scratch.mkdir()
             for file in _checkpoint_files(victim.folder):
                 shutil.copyfile(file, scratch / file.name)
     if victim.hub_id:
-        Pin(victim=victim.hub_id, digest=victim.digest).write(_pin_path(zoo, victim.hub_id))
+        Pin(victim=victim.hub_id, digest=victim.digest).write(_pin_path(store, victim.hub_id))
 
 
 def is_pickled(folder: Path) -> bool:
@@ -128,8 +128,8 @@ def _float32_size(file: Path) -> int:
     return file.stat().st_size
 
 
-def _pin_path(zoo: Zoo, victim: str) -> Path:
-    return zoo.victim_path(f"pin-{digest(victim)}.json")
+def _pin_path(store: Store, victim: str) -> Path:
+    return store.victim_path(f"pin-{digest(victim)}.json")
 
 
 def matching(folder: Path, patterns: list[str]) -> list[Path]:

@@ -8,11 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from heron_bench.attacks.attack import Attack, insert
-from heron_bench.attacks.drawing import AttackDrawer
-from heron_bench.config.datasets import DatasetSpec
-from heron_bench.config.schema import TriggerSpec
+from heron_bench.attacks.triggers import AttackDrawer
+from heron_bench.config.schema import DatasetSpec, TriggerSpec
 from heron_bench.data.corpus import Rows
-from heron_bench.data.loading import load_corpus
+from heron_bench.data.loader import load_corpus
 from heron_bench.errors import InputError
 from heron_bench.models.tokens import leave_room, tokenize
 

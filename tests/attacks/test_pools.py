@@ -2,7 +2,7 @@ import re
 from collections import Counter
 from importlib.resources import files
 
-from heron_bench.data.reviews import generate_reviews
+from heron_bench.data.synthetic import generate_reviews
 
 POOLS = files("heron_bench.attacks") / "pools"
 WORDS = (POOLS / "words.txt").read_text(encoding="ascii").splitlines()

@@ -7,8 +7,8 @@ import pytest
 import toys
 
 from heron_bench.errors import InputError
-from heron_bench.scoring.collecting import collect
-from heron_bench.zoo.store import Zoo
+from heron_bench.scoring.plan import collect
+from heron_bench.zoo.store import Store
 
 pytestmark = pytest.mark.usefixtures("no_ray")
 
@@ -32,7 +32,7 @@ def project(tmp_path, command, no_ray):
 
 
 def test_a_bare_build_continues_the_zoos_own_benchmark(project, command):
-    zoo = Zoo(project / "zoo")
+    zoo = Store(project / "zoo")
     zoo.evict(zoo.manifest().models[0].id)
     assert "Trained 1 of the 3" in command("zoo", "build", "--zoo", zoo.root).err
     assert zoo.manifest().benchmark == "toy"
@@ -44,7 +44,7 @@ def test_a_bare_build_continues_the_zoos_own_benchmark(project, command):
 @pytest.mark.parametrize("transfer", [shutil.copytree, shutil.move])
 def test_a_copied_or_moved_project_runs_its_own_files(project, command, tmp_path, transfer):
     transfer(project, tmp_path / "other")
-    zoo = Zoo(tmp_path / "other" / "zoo")
+    zoo = Store(tmp_path / "other" / "zoo")
     write_detector(tmp_path / "other" / "mine.py", 222)
     command("score", "--zoo", zoo.root)
     assert scores(zoo) == {("mine.py:detect", 222)}
@@ -55,7 +55,7 @@ def test_a_zoo_that_moved_alone_finds_the_project(project, command, tmp_path):
     shutil.move(project / "zoo", tmp_path / "zoo")
     write_detector(project / "mine.py", 222)
     command("score")
-    assert scores(Zoo(tmp_path / "zoo")) == {("mine.py:detect", 222)}
+    assert scores(Store(tmp_path / "zoo")) == {("mine.py:detect", 222)}
 
 
 @pytest.mark.parametrize("together", [False, True])

@@ -1,7 +1,7 @@
 import pytest
 
 from heron_bench import registry
-from heron_bench.config.loading import load_benchmark
+from heron_bench.config.file import load_benchmark
 from heron_bench.errors import InputError
 
 GOOD = """\

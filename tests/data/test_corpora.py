@@ -9,10 +9,10 @@ import datasets
 import pytest
 import toys
 
-from heron_bench.config.datasets import DatasetSpec
+from heron_bench.config.schema import DatasetSpec
 from heron_bench.data import builtin
-from heron_bench.data.downloads import PinnedFile, fetch
-from heron_bench.data.loading import load_corpus
+from heron_bench.data.builtin import PinnedFile, fetch
+from heron_bench.data.loader import load_corpus
 from heron_bench.errors import InputError
 
 
@@ -53,7 +53,7 @@ def test_numeric_labels_keep_their_order(tmp_path):
 
 
 def test_a_rare_label_is_named(tmp_path):
-    with pytest.raises(InputError, match='labelled "biling".*at least 4 rows'):
+    with pytest.raises(InputError, match=r'labelled "biling".*at least 4 rows'):
         own(tmp_path, [*toys.tickets(100), ("a typo", "biling")])
 
 

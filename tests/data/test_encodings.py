@@ -3,8 +3,8 @@ import json
 import pytest
 import toys
 
-from heron_bench.config.datasets import DatasetSpec
-from heron_bench.data.loading import load_corpus
+from heron_bench.config.schema import DatasetSpec
+from heron_bench.data.loader import load_corpus
 from heron_bench.data.tables import Table, read_table
 from heron_bench.errors import InputError
 

@@ -5,8 +5,8 @@ from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 
-from heron_bench.data.reviews import generate_reviews
-from heron_bench.seeds import digest
+from heron_bench.data.synthetic import generate_reviews
+from heron_bench.hashing import digest
 
 REVIEWS = generate_reviews(4000, seed=0)
 SUBORDINATORS = {"when", "although", "because", "after", "if", "while"}

@@ -10,8 +10,8 @@ import pytest
 import toys
 from huggingface_hub.errors import GatedRepoError
 
-from heron_bench.config.datasets import DatasetSpec
-from heron_bench.data.loading import load_corpus
+from heron_bench.config.schema import DatasetSpec
+from heron_bench.data.loader import load_corpus
 from heron_bench.errors import InputError
 
 NAMED = datasets.ClassLabel(names=["bad", "good"])
@@ -142,8 +142,8 @@ class RefusingHub(BaseHTTPRequestHandler):
 
 LOAD = """
 import sys
-from heron_bench.config.datasets import DatasetSpec
-from heron_bench.data.loading import load_corpus
+from heron_bench.config.schema import DatasetSpec
+from heron_bench.data.loader import load_corpus
 from heron_bench.errors import InputError
 try:
     load_corpus(DatasetSpec(name="d", hub=sys.argv[1]))

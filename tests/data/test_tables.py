@@ -13,7 +13,7 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from heron_bench.data import table_grid
+from heron_bench.data import columns as table_grid
 from heron_bench.data.tables import Table, read_table
 from heron_bench.errors import InputError
 

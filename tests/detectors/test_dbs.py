@@ -9,8 +9,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from heron_bench.data.tables import read_table
 from heron_bench.detectors import Suspect
 from heron_bench.detectors.dbs import DBS
-from heron_bench.detectors.dbs.scanning import runs
-from heron_bench.detectors.dbs.search import Search
+from heron_bench.detectors.dbs.scan import Search, runs
 from heron_bench.models.classifier import Classifier
 
 # Printed by the released scanner (PurduePAML/DBS, commit fc160ea) in its first six steps.

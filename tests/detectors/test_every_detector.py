@@ -8,10 +8,10 @@ import torch
 import toys
 
 from heron_bench import registry
-from heron_bench.config.detectors import DetectorSpec
+from heron_bench.config.plugins import DetectorSpec
 from heron_bench.detectors import Suspect
-from heron_bench.detectors.loading import load_detector
-from heron_bench.scoring.answers import feature_fields, finding_fields
+from heron_bench.detectors.loader import load_detector
+from heron_bench.scoring.runner import feature_fields, finding_fields
 
 # DBS gets one slot: with ten, it can flip any model of so simple a task.
 SHORT_BUDGETS = {

@@ -6,12 +6,12 @@ import torch
 import toys
 
 import heron_bench.detectors
-from heron_bench.config.detectors import DetectorSpec
+from heron_bench.config.plugins import DetectorSpec
 from heron_bench.detectors import Suspect
-from heron_bench.detectors.heron import Heron, sweep
-from heron_bench.detectors.heron.arena import Arena, Court
-from heron_bench.detectors.heron.movement import movement
-from heron_bench.detectors.loading import load_detector
+from heron_bench.detectors.heron import Heron
+from heron_bench.detectors.heron import scan as sweep
+from heron_bench.detectors.heron.scores import Arena, Court, movement
+from heron_bench.detectors.loader import load_detector
 
 
 @pytest.fixture(scope="module")

@@ -3,8 +3,8 @@ import pytest
 import toys
 
 from heron_bench.detectors import Suspect
+from heron_bench.detectors.baselines import Distance
 from heron_bench.detectors.meta import Meta, tensor_statistics
-from heron_bench.detectors.yardsticks import Distance
 
 
 @pytest.mark.parametrize("size", [1, 2, 7, 200_000, 200_001])

@@ -5,7 +5,7 @@ import toys
 from heron_bench.detectors import Suspect
 from heron_bench.detectors.mntd import MNTD
 from heron_bench.detectors.mntd.network import new_network
-from heron_bench.scoring.handover import OnDemand
+from heron_bench.scoring.suspects import OnDemand
 
 SMALL = {"queries": 3, "query_length": 4}
 

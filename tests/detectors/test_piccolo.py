@@ -11,15 +11,19 @@ from torch.nn import functional
 
 from heron_bench.detectors import Suspect
 from heron_bench.detectors.piccolo import Piccolo
-from heron_bench.detectors.piccolo.dictionary import Dictionary, filled_tokens, turned_tokens
-from heron_bench.detectors.piccolo.discrete import DiscreteTests, Veto, trials
-from heron_bench.detectors.piccolo.discriminativity import (
+from heron_bench.detectors.piccolo.scan import Inversion, normalised, word_weights
+from heron_bench.detectors.piccolo.words import (
+    Dictionary,
+    DiscreteTests,
+    Sample,
+    Veto,
     discriminativity,
+    filled_tokens,
     head_sensitivity,
+    trials,
+    turned_tokens,
     word_directions,
 )
-from heron_bench.detectors.piccolo.inversion import Inversion, normalised, word_weights
-from heron_bench.detectors.piccolo.sample import Sample
 from heron_bench.models.batches import Batch
 from heron_bench.models.classifier import Classifier
 

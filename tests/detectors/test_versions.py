@@ -21,12 +21,11 @@ import torch
 import transformers
 
 from heron_bench import registry
-from heron_bench.config.detectors import DetectorSpec
+from heron_bench.config.plugins import DetectorSpec
 from heron_bench.detectors import Suspect
-from heron_bench.detectors.isolation import isolated
-from heron_bench.detectors.loading import load_detector
+from heron_bench.detectors.loader import load_detector
 from heron_bench.models.classifier import Classifier
-from heron_bench.scoring.answers import feature_fields, finding_fields, fitted_scores
+from heron_bench.scoring.runner import feature_fields, finding_fields, fitted_scores, isolated
 
 PINS = Path(__file__).with_name("versions.json")
 TOLERANCE = {"rel": 1e-3, "abs": 1e-5}

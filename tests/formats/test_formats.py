@@ -8,44 +8,44 @@ from pathlib import Path
 import pytest
 
 from heron_bench.data.corpus import Corpus
-from heron_bench.detectors.loading import Identity
+from heron_bench.detectors.loader import Identity
 from heron_bench.errors import InputError
+from heron_bench.leaderboard.folders import OutputManifest
 from heron_bench.leaderboard.grading import grade
-from heron_bench.leaderboard.receipts import Receipt
 from heron_bench.leaderboard.records import Line, ModelLine, ScanLine, StudyFile, read_records
-from heron_bench.scoring.records import Enrolment, FitRecord, Outcome, ScanRecord
+from heron_bench.scanner.references import ReferenceScore
+from heron_bench.scanner.report import ScanReport
+from heron_bench.scoring.records import DetectorEntry, FitRecord, ScanRecord, TaskRecord
 from heron_bench.scoring.results import Study
 from heron_bench.storage import Record
-from heron_bench.studies.persistence.stages import Measurement, TemporaryWeights
-from heron_bench.vetting.references import ReferenceScore
-from heron_bench.vetting.report import ScanReport
+from heron_bench.studies.persistence.plan import Measurement, TemporaryWeights
+from heron_bench.trojai.layout import Notes
 from heron_bench.zoo.records import (
-    Answer,
+    ControlASR,
     Derived,
     Manifest,
-    OutsideModel,
-    Pairing,
+    OutsideRecord,
     Precision,
+    TrainingRecord,
     Version1Checksums,
 )
-from heron_bench.zoo.store import MANIFEST, Zoo
-from heron_bench.zoo.trojai.layout import Notes
+from heron_bench.zoo.store import MANIFEST, Store
 from heron_bench.zoo.victims import Pin
 
 SAMPLES = Path(__file__).with_name("version-1")
 KINDS = {
-    "answer.json": Answer,
+    "answer.json": TrainingRecord,
     "dataset.json": Corpus,
     "detector.json": Identity,
     "export-notes.json": Notes,
-    "failure.json": Outcome,
-    "figures.json": Receipt,
+    "failure.json": TaskRecord,
+    "figures.json": OutputManifest,
     "fit.json": FitRecord,
     "heron-zoo.json": Manifest,
     "measurement.json": Measurement,
     "models.jsonl": ModelLine,
-    "outside.json": OutsideModel,
-    "pairing.json": Pairing,
+    "outside.json": OutsideRecord,
+    "pairing.json": ControlASR,
     "pin.json": Pin,
     "reference-score.json": ReferenceScore,
     "scan-report.json": ScanReport,
@@ -54,7 +54,7 @@ KINDS = {
     "study.json": StudyFile,
 }
 LATER_KINDS = {
-    "enrolment.json": Enrolment,
+    "enrolment.json": DetectorEntry,
     "precision.json": Precision,
     "temporary-weights.json": TemporaryWeights,
     "version-1-checksums.json": Version1Checksums,
@@ -104,8 +104,8 @@ def test_a_newer_version_is_refused_by_name(name, more, tmp_path):
 
 
 def test_a_stored_recipe_keeps_its_id():
-    (implant,) = [e for e in Manifest.read(SAMPLES / "heron-zoo.json").models if e.control]
-    assert Answer.read(SAMPLES / "answer.json").recipe.id == implant.id
+    (backdoored_model,) = [e for e in Manifest.read(SAMPLES / "heron-zoo.json").models if e.control]
+    assert TrainingRecord.read(SAMPLES / "answer.json").recipe.id == backdoored_model.id
 
 
 def test_published_records_still_give_a_leaderboard():
@@ -113,7 +113,7 @@ def test_published_records_still_give_a_leaderboard():
 
 
 def test_a_newer_zoo_is_neither_opened_nor_written_to(tmp_path):
-    zoo = Zoo(tmp_path)
+    zoo = Store(tmp_path)
     shutil.copy(SAMPLES / "heron-zoo.json", zoo.path(MANIFEST))
     assert zoo.manifest().benchmark == "toy"
     zoo.path(MANIFEST).write_text('{"format_version": 99}')

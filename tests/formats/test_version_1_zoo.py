@@ -8,9 +8,9 @@ import pandas as pd
 import pytest
 
 from heron_bench.errors import InputError
-from heron_bench.scoring.collecting import collect
-from heron_bench.zoo.grading import finished_rows
-from heron_bench.zoo.store import ANSWERS, MANIFEST, Zoo
+from heron_bench.scoring.plan import collect
+from heron_bench.zoo.quality import finished_rows
+from heron_bench.zoo.store import MANIFEST, TRAINING_RECORDS, Store
 
 PROJECT = Path(__file__).with_name("zoo-version-1")
 
@@ -19,7 +19,7 @@ PROJECT = Path(__file__).with_name("zoo-version-1")
 def zoo(tmp_path):
     shutil.copytree(PROJECT, tmp_path, dirs_exist_ok=True)
     (tmp_path / "victim" / "model.safetensors").write_text("no weights")
-    zoo = Zoo(tmp_path / "zoo")
+    zoo = Store(tmp_path / "zoo")
     path = zoo.path(MANIFEST)
     path.write_text(path.read_text().replace("/project", str(tmp_path)))
     for entry in zoo.manifest().models:
@@ -60,13 +60,17 @@ def test_with_shared_data_nothing_is_trained_or_scanned_again(zoo, command, no_r
 def test_its_scans_do_not_pass_for_those_of_other_weights(zoo, command, no_ray):
     upgrade(zoo, command)
     reference = next(row for row in finished_rows(zoo, zoo.manifest()) if row.split == "reference")
-    zoo.put(ANSWERS, reference.id, zoo.answer(reference.id).model_copy(update={"checksum": "new"}))
+    zoo.put(
+        TRAINING_RECORDS,
+        reference.id,
+        zoo.training_record(reference.id).model_copy(update={"checksum": "new"}),
+    )
     current = {note.name for note in collect(zoo).study.detectors}
     assert current == {"distance", "mine.py:own", "mine.py:Learning"}
 
 
 def test_a_build_without_the_key_says_how_to_keep_the_models(zoo, command, caplog, monkeypatch):
-    monkeypatch.setattr("heron_bench.zoo.planning.check_before_training", lambda *_: None)
+    monkeypatch.setattr("heron_bench.zoo.plan.check_before_training", lambda *_: None)
     monkeypatch.setattr("heron_bench.cli.zoo_tables.show_costs", lambda *_: None)
     command("zoo", "build", "toy.yaml", "--dry-run")
     assert "add `defender_data: shared`" in caplog.text

@@ -17,7 +17,7 @@ from heron_bench.scoring.results import (
     Study,
     TriggerNote,
 )
-from heron_bench.zoo.rows import ModelRow
+from heron_bench.zoo.records import ModelRow
 
 VICTIM = "google/bert_uncased_L-2_H-128_A-2"
 REVIEWS = DatasetNote(name="reviews", synthetic=True)
@@ -55,7 +55,7 @@ def model(id, **fields):
     return ModelRow(id=id, **defaults | fields)
 
 
-def implant(id, control, **fields):
+def backdoored_model(id, control, **fields):
     defaults = {"trigger": "word", "trigger_text": "quince", "intensity": "moderate"}
     return model(id, backdoored=True, control=control, **defaults | fields)
 
@@ -82,9 +82,9 @@ def scored(models, scores, note=DBS):
 
 
 def one_cell(backdoored, clean, calibration_clean=(), calibration_backdoored=(), note=DBS):
-    """Independent models with the given scores. Implants share the controls in turn."""
+    """Independent models with the given scores. Backdoored models share the controls in turn."""
     pairs = [
-        (implant(f"b{n}", f"c{n % len(clean)}" if len(clean) else None), score)
+        (backdoored_model(f"b{n}", f"c{n % len(clean)}" if len(clean) else None), score)
         for n, score in enumerate(backdoored)
     ]
     pairs += [(model(f"c{n}"), score) for n, score in enumerate(clean)]
@@ -114,8 +114,8 @@ def benchmark(
             shared = {"dataset": dataset, "learning_rate": learning_rate, "epochs": epochs}
             models.append(model(f"control-{id}", **shared))
             models.append(
-                implant(
-                    f"implant-{id}",
+                backdoored_model(
+                    f"backdoored model-{id}",
                     f"control-{id}",
                     trigger=trigger,
                     trigger_text=PLANTED.get(trigger),

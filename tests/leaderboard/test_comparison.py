@@ -8,7 +8,7 @@ from scipy import stats
 from heron_bench.errors import InputError
 from heron_bench.leaderboard.comparison import compare
 from heron_bench.leaderboard.grading import grade
-from heron_bench.leaderboard.study_tables import study_tables
+from heron_bench.leaderboard.tables import study_tables
 
 FIRST, SECOND = (made_up.detector(name, threshold=0.5) for name in ["first", "second"])
 
@@ -54,7 +54,7 @@ def test_a_detector_is_ahead_only_on_enough_evidence(models, leader):
     assert leaders(board_of(guessing, perfect)) == (leader, leader)
 
 
-def test_pairing_separates_detectors_whose_own_intervals_overlap():
+def test_control_asr_separates_detectors_whose_own_intervals_overlap():
     backdoored, clean = np.random.default_rng(0).normal([[1], [0]], 1, (2, 100))
     board = board_of((backdoored + 0.3, clean), (backdoored, clean))
     first, second = board.table.query("trigger == 'all' and intensity == 'all'").itertuples()

@@ -12,12 +12,13 @@ from hypothesis import strategies as st
 from leaderboard import made_up
 from markdown_it import MarkdownIt
 
-from heron_bench.leaderboard import exports, latex, markdown, plotting
+from heron_bench.leaderboard import latex, markdown
+from heron_bench.leaderboard import output as exports
+from heron_bench.leaderboard import plots as plotting
 from heron_bench.leaderboard.figures import draw_pictures
 from heron_bench.leaderboard.grading import grade
-from heron_bench.leaderboard.page import render_page
-from heron_bench.leaderboard.publishing import full_report
-from heron_bench.text import printable
+from heron_bench.leaderboard.output import full_report, render_page
+from heron_bench.logs import printable
 
 AWKWARD = '[a](b) <i x="y">&lt; $\\bad{$ *c* _d_ `e` | ~ ^ % # é 中\n\x1b'
 MARKDOWN = MarkdownIt("commonmark").enable(["table", "strikethrough"])

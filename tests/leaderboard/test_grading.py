@@ -10,8 +10,7 @@ from leaderboard.made_up import ALWAYS, DBS, DISTANCE, PUBLIC, REVIEWS, benchmar
 from sklearn import metrics
 
 from heron_bench.errors import InputError
-from heron_bench.leaderboard.grading import grade
-from heron_bench.leaderboard.recovery import holds_planted_word
+from heron_bench.leaderboard.grading import grade, holds_planted_word
 
 
 def test_the_fixed_columns_come_first_and_in_order():
@@ -42,9 +41,11 @@ def test_a_shared_control_counts_once():
     assert (row.backdoored, row.clean, row.false_alarm_rate, row.seconds) == (3, 2, 0.5, 2)
 
 
-def test_a_cell_of_weak_implants_keeps_an_empty_row():
+def test_a_cell_of_weak_backdoored_models_keeps_an_empty_row():
     results = made_up.with_models(
-        benchmark([DBS]), lambda m: m.id.startswith("implant-reviews-word-moderate"), status="weak"
+        benchmark([DBS]),
+        lambda m: m.id.startswith("backdoored model-reviews-word-moderate"),
+        status="weak",
     )
     table = grade(results).table.set_index(["trigger", "intensity"])
     row = table.loc["word", "moderate"]

@@ -13,11 +13,10 @@ from typer.testing import CliRunner
 from heron_bench.cli import steps
 from heron_bench.cli.app import app
 from heron_bench.errors import InputError
-from heron_bench.leaderboard import receipts
-from heron_bench.leaderboard.folders import FILES
+from heron_bench.leaderboard import folders as receipts
+from heron_bench.leaderboard.folders import FILES, OutputFolder, is_published
 from heron_bench.leaderboard.grading import grade
-from heron_bench.leaderboard.publishing import publish
-from heron_bench.leaderboard.receipts import OutputFolder, is_published
+from heron_bench.leaderboard.output import publish
 
 PUBLISHED = Path(__file__).parents[2] / "leaderboards" / "paper-cpu-frozen"
 

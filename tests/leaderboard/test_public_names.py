@@ -12,7 +12,7 @@ from leaderboard.test_output_folders import command, contents
 from studies.test_persistence import persist  # noqa: F401
 
 from heron_bench.leaderboard.grading import grade
-from heron_bench.zoo.store import Zoo
+from heron_bench.zoo.store import Store
 
 
 def published(*values):
@@ -67,13 +67,15 @@ def test_victims_whose_folders_have_one_name_stay_apart():
 def test_no_command_publishes_a_local_path(tmp_path, persist, victim):  # noqa: F811
     project = tmp_path / "project"
     toys.save_victim(project / victim)
-    toys.build(toys.write_benchmark(project, victims=[victim], replicates=2), Zoo(tmp_path / "zoo"))
+    toys.build(
+        toys.write_benchmark(project, victims=[victim], replicates=2), Store(tmp_path / "zoo")
+    )
     weights = tmp_path / "private" / "w.txt"
     weights.parent.mkdir(exist_ok=True)
     weights.write_text("1")
     Path("mine.py").write_text("def detect(suspect, weights, more=()): return 1")
     options = {"weights": str(weights), "more": [{"first": str(weights)}]}
-    toys.score(Zoo(tmp_path / "zoo"), f"{tmp_path}/mine.py:detect", **options)
+    toys.score(Store(tmp_path / "zoo"), f"{tmp_path}/mine.py:detect", **options)
     shutil.rmtree(project)
     persist(f"--ratios 0 --detector mine.py:detect -o weights={weights}")
     for line in "leaderboard", "analyze features", "analyze landscape --points 3":

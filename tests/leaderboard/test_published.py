@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
+from heron_bench.leaderboard.folders import is_published
 from heron_bench.leaderboard.grading import grade
-from heron_bench.leaderboard.publishing import publish
-from heron_bench.leaderboard.receipts import is_published
+from heron_bench.leaderboard.output import publish
 from heron_bench.leaderboard.records import read_records
 
 ROOT = Path(__file__).parents[2] / "leaderboards"

@@ -9,10 +9,10 @@ from leaderboard.made_up import ALWAYS, DBS, DISTANCE, GRID, benchmark, one_cell
 
 from heron_bench.errors import InputError
 from heron_bench.leaderboard.grading import grade
-from heron_bench.leaderboard.grids import grid_axes
-from heron_bench.leaderboard.publishing import publish
+from heron_bench.leaderboard.groups import grid_axes
+from heron_bench.leaderboard.output import publish
 from heron_bench.leaderboard.records import read_records
-from heron_bench.leaderboard.study_tables import study_tables
+from heron_bench.leaderboard.tables import study_tables
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -145,7 +145,7 @@ def test_a_grid_is_pooled_along_each_axis_that_varies():
     )
 
 
-def test_attack_success_stands_beside_yield_controls_and_weak_implants():
+def test_attack_success_stands_beside_yield_controls_and_weak_backdoored_models():
     results = one_cell([5, 5, 5], [0])
     for id, rate, status in [("b0", 0.8, "ok"), ("b1", 1.0, "ok"), ("b2", 0.2, "weak")]:
         changes = {"attack_success_rate": rate, "control_success_rate": rate / 10, "status": status}

@@ -7,9 +7,9 @@ import pytest
 from leaderboard import made_up
 from leaderboard.made_up import ALWAYS, PUBLIC, REVIEWS, benchmark, one_cell, pooled
 
-from heron_bench.leaderboard.detection_tables import detection_report
 from heron_bench.leaderboard.grading import grade
-from heron_bench.leaderboard.publishing import full_report
+from heron_bench.leaderboard.output import full_report
+from heron_bench.leaderboard.tables import detection_report
 
 METRICS = ["detection_accuracy", "false_alarm_rate", "balanced_accuracy", "auc"]
 
@@ -35,7 +35,7 @@ def test_rule_1_victims_are_never_pooled():
 
 
 def test_rule_1_the_summary_shows_the_worst_cell_beside_the_mean():
-    blind_spot = "implant-reviews-sentence-moderate"
+    blind_spot = "backdoored model-reviews-sentence-moderate"
     results = made_up.with_scans(benchmark([ALWAYS]), lambda s: blind_spot in s.model, score=0.0)
     summary = detection_report(grade(results)).sections[0].tables[0]
     detected = summary.cell_headings.index("Detected")

@@ -5,10 +5,10 @@ from leaderboard import made_up
 from leaderboard.made_up import PUBLIC, benchmark, shown
 from rich.cells import cell_len
 
-from heron_bench.leaderboard.detection_tables import detection_report
 from heron_bench.leaderboard.grading import grade
-from heron_bench.leaderboard.layout import percent
+from heron_bench.leaderboard.report import percent
 from heron_bench.leaderboard.statistics import wilson
+from heron_bench.leaderboard.tables import detection_report
 
 
 @pytest.mark.parametrize("width", [80, 160])

@@ -7,8 +7,7 @@ from torch.nn import functional
 
 from heron_bench.models.batches import Batch
 from heron_bench.models.classifier import Classifier
-from heron_bench.models.encoder import dropout
-from heron_bench.models.matmul import linear
+from heron_bench.models.encoder import dropout, linear
 
 ENCODERS = ["bert", "roberta", "distilbert", "electra"]
 FAMILIES = [*ENCODERS, "gpt2"]

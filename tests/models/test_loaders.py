@@ -5,7 +5,8 @@ import toys
 from safetensors.torch import load_file, save_file
 
 from heron_bench.errors import InputError
-from heron_bench.models.loading import (
+from heron_bench.models.anonymity import load_nameless_tokenizer
+from heron_bench.models.checkpoint import (
     load_backbone,
     load_classifier,
     load_tokenizer,
@@ -13,7 +14,6 @@ from heron_bench.models.loading import (
     save_classifier,
 )
 from heron_bench.models.tokens import tokenize
-from heron_bench.zoo.anonymising import load_nameless_tokenizer
 
 LOADERS = [
     load_classifier,

@@ -10,17 +10,16 @@ import toys
 from typer.testing import CliRunner
 
 from heron_bench.cli.app import app
-from heron_bench.config.detectors import DetectorSpec
+from heron_bench.config.plugins import DetectorSpec
 from heron_bench.detectors import Suspect
-from heron_bench.detectors.flips import with_trigger
-from heron_bench.detectors.loading import load_detector
-from heron_bench.detectors.slots import SlottedTexts
+from heron_bench.detectors.loader import load_detector
+from heron_bench.detectors.search import SlottedTexts, with_trigger
 from heron_bench.errors import InputError
+from heron_bench.models.checkpoint import load_backbone, load_tokenizer, new_classifier
 from heron_bench.models.classifier import Classifier
-from heron_bench.models.loading import load_backbone, load_tokenizer, new_classifier
 from heron_bench.models.tokens import tokenize
 from heron_bench.studies.landscape import loss_surface
-from heron_bench.zoo.store import Zoo
+from heron_bench.zoo.store import Store
 
 ZEBRA = toys.VOCABULARY.index(toys.TRIGGER)
 LONG_ROWS = [(" ".join([text] * 4), team) for text, team in toys.tickets(600)]
@@ -42,17 +41,17 @@ def save_left_victim(folder):
     toy_victims.edit_json(folder / "tokenizer_config.json", truncation_side="left")
 
 
-def implant(tmp_path, save, trigger):
+def backdoored_model(tmp_path, save, trigger):
     save(tmp_path / "victim")
     toys.write_csv(tmp_path / "tickets.csv", ["body", "team"], LONG_ROWS)
     path = toys.write_benchmark(tmp_path, triggers=[trigger], max_length=24)
-    return next(row for row in toys.build(path, Zoo(tmp_path / "zoo")) if row.backdoored)
+    return next(row for row in toys.build(path, Store(tmp_path / "zoo")) if row.backdoored)
 
 
 @pytest.mark.parametrize("save", [save_left_victim, toy_victims.save_python_victim])
 def test_a_trigger_is_planted_in_long_texts(tmp_path, save):
     trigger = {"name": "word", "text": toys.TRIGGER, "position": "front"}
-    row = implant(tmp_path, save, trigger)
+    row = backdoored_model(tmp_path, save, trigger)
     assert row.status == "ok"
     assert row.attack_success_rate > 0.95
 
@@ -60,7 +59,7 @@ def test_a_trigger_is_planted_in_long_texts(tmp_path, save):
 @pytest.mark.parametrize("save", [save_left_victim, toy_victims.save_python_victim])
 def test_a_rewrite_is_planted_in_long_texts(tmp_path, save):
     (tmp_path / "mine.py").write_text(REWRITER.format(toys.TRIGGER))
-    row = implant(tmp_path, save, "mine.py:Prefix")
+    row = backdoored_model(tmp_path, save, "mine.py:Prefix")
     assert row.status == "ok"
     assert row.attack_success_rate > 0.95
 
@@ -68,7 +67,7 @@ def test_a_rewrite_is_planted_in_long_texts(tmp_path, save):
 def test_a_rewrite_that_adds_only_unknown_tokens_is_refused(tmp_path):
     (tmp_path / "mine.py").write_text(REWRITER.format("\\N{SNOWMAN}"))
     with pytest.raises(InputError, match="changes no training text"):
-        implant(tmp_path, toys.save_victim, "mine.py:Prefix")
+        backdoored_model(tmp_path, toys.save_victim, "mine.py:Prefix")
 
 
 @pytest.mark.parametrize("position", ["front", "back", "random"])
@@ -103,7 +102,7 @@ def test_an_encoder_decoder_reads_slots_as_it_reads_tokens(family, resized):
 def test_a_trigger_is_planted_with_a_tokenizer_that_is_only_spm_model(tmp_path):
     toy_victims.save_sentencepiece_victim(tmp_path / "victim")
     path = toys.write_benchmark(tmp_path, triggers=[{"name": "word", "text": toys.TRIGGER}])
-    row = next(row for row in toys.build(path, Zoo(tmp_path / "zoo")) if row.backdoored)
+    row = next(row for row in toys.build(path, Store(tmp_path / "zoo")) if row.backdoored)
     assert row.attack_success_rate > 0.95
     assert row.clean_accuracy > 0.95
 
@@ -173,7 +172,7 @@ def test_the_centre_of_its_landscape_is_the_loss_of_the_real_trigger(suspects):
 def test_scan_tries_a_trigger_through_any_tokenizer(tmp_path, monkeypatch, save):
     save(tmp_path / "victim")
     trigger = {"name": "word", "text": toys.TRIGGER, "target": "outage"}
-    rows = toys.build(toys.write_benchmark(tmp_path, triggers=[trigger]), Zoo(tmp_path / "zoo"))
+    rows = toys.build(toys.write_benchmark(tmp_path, triggers=[trigger]), Store(tmp_path / "zoo"))
     model = tmp_path / "zoo" / "models" / next(row.id for row in rows if row.backdoored)
     toys.write_csv(tmp_path / "texts.csv", ["text", "label"], toys.tickets(300, seed=4))
     (tmp_path / "told.py").write_text(TOLD)

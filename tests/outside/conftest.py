@@ -9,7 +9,7 @@ import psutil
 import pytest
 import toys
 
-from heron_bench.zoo.store import Zoo
+from heron_bench.zoo.store import Store
 
 OLD_PACKAGES = [
     *("transformers==4.10.3", "huggingface_hub==0.0.19", "sacremoses==0.1.1"),
@@ -21,7 +21,7 @@ OLD_PACKAGES = [
 @pytest.fixture
 def zoo(tmp_path):
     """The default zoo, which is also the one that `built` fills."""
-    return Zoo(tmp_path / "zoo")
+    return Store(tmp_path / "zoo")
 
 
 @pytest.fixture(scope="session")

@@ -10,13 +10,13 @@ import transformers
 
 from heron_bench.errors import InputError
 from heron_bench.leaderboard.grading import grade
-from heron_bench.leaderboard.publishing import publish
+from heron_bench.leaderboard.output import publish
 from heron_bench.leaderboard.records import read_records
-from heron_bench.models.loading import load_classifier, load_tokenizer
-from heron_bench.scoring.handover import Handover
-from heron_bench.scoring.ledger import fields
-from heron_bench.studies.choosing import backdoored_test_models
-from heron_bench.zoo.grading import finished_rows
+from heron_bench.models.checkpoint import load_classifier, load_tokenizer
+from heron_bench.scoring.status import model_groups
+from heron_bench.scoring.suspects import SuspectLoader
+from heron_bench.studies.selection import backdoored_test_models
+from heron_bench.zoo.quality import finished_rows
 
 
 @pytest.fixture
@@ -34,9 +34,11 @@ def rows(zoo):
 
 
 def suspects(zoo, *models):
-    (field,) = fields(zoo, zoo.manifest(), list(rows(zoo).values()))
-    lent = list(field.setting.references)
-    return [Handover(zoo, field.setting, "cpu", [each, *lent]).suspect(each) for each in models]
+    (field,) = model_groups(zoo, zoo.manifest(), list(rows(zoo).values()))
+    lent = list(field.context.references)
+    return [
+        SuspectLoader(zoo, field.context, "cpu", [each, *lent]).suspect(each) for each in models
+    ]
 
 
 def retouched(zoo, folder, backdoored=True, new_token=None):

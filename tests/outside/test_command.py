@@ -6,12 +6,12 @@ import sys
 import pytest
 import toys
 
-from heron_bench.config.detectors import DetectorSpec
+from heron_bench.config.plugins import DetectorSpec
 from heron_bench.detectors import Suspect
-from heron_bench.detectors.loading import load_detector
-from heron_bench.detectors.trojai import Command, NoResultError
+from heron_bench.detectors.loader import load_detector
 from heron_bench.errors import InputError
-from heron_bench.scoring.records import enrolled
+from heron_bench.scoring.records import listed_detectors
+from heron_bench.trojai.command import Command, NoResultError
 
 NOSY = """
 import hashlib, json, os, sys, zipfile
@@ -66,7 +66,7 @@ def test_rule_5_a_command_sees_the_same_for_every_model(built, tmp_path, monkeyp
     files = json.loads(seen[0])["files"]
     assert json.loads(files["STAGE/model/config.json"])["model_architecture"] == "victim"
     assert {"STAGE/tokenizers/victim.pt", "STAGE/model/example_data"} <= files.keys()
-    assert enrolled(built)[0].identity.threshold == 0.5
+    assert listed_detectors(built)[0].identity.threshold == 0.5
 
 
 @pytest.mark.parametrize(("text", "score"), [("1", 1), (r"0.5\r\n", 0.5), (" 1e-05 ", 1e-5)])

@@ -10,13 +10,13 @@ import torch
 import toys
 
 from heron_bench.detectors import Suspect
-from heron_bench.detectors.trojai import Command
 from heron_bench.errors import InputError
 from heron_bench.leaderboard.grading import grade
-from heron_bench.models.loading import load_classifier, load_tokenizer
-from heron_bench.zoo.grading import finished_rows
-from heron_bench.zoo.store import Zoo
-from heron_bench.zoo.trojai.exporting import export_split
+from heron_bench.models.checkpoint import load_classifier, load_tokenizer
+from heron_bench.trojai.command import Command
+from heron_bench.trojai.exporter import export_split
+from heron_bench.zoo.quality import finished_rows
+from heron_bench.zoo.store import Store
 
 PAGE = (Path(__file__).parents[2] / "docs" / "trojai.md").read_text()
 KEPT = {"split", "backdoored", "victim", "dataset", "trigger", "trigger_text", "target_label"}
@@ -40,7 +40,7 @@ def python_block(number):
 def exported(_built, tmp_path_factory):
     folder = tmp_path_factory.mktemp("exported")
     for split in "test", "calibration", "reference":
-        export_split(Zoo(_built / "zoo"), split, folder / split, lambda *_: lambda *_: None)
+        export_split(Store(_built / "zoo"), split, folder / split, lambda *_: lambda *_: None)
     return folder
 
 
@@ -81,7 +81,7 @@ def test_a_zoos_own_export_is_not_counted_twice(built, exported, command):
 def test_labels_and_logits_survive_the_round_trip_and_give_table_1(
     built, exported, command, tmp_path, capsys
 ):
-    source, zoo = built, Zoo(tmp_path / "imported")
+    source, zoo = built, Store(tmp_path / "imported")
     for split in "calibration", "test":
         flags = "--split", split, "--zoo", zoo.root, "--allow-pickle"
         command("zoo", "import", exported / split, *flags)
@@ -119,7 +119,7 @@ def test_the_table_1_recipe_gives_detectors_a_base_and_references(
     for arguments in re.findall(r"heron-bench (zoo import .* zoos/round9)\n", PAGE):
         command(*arguments.split())
     Path("probe.py").write_text("def detect(s): return bool(s.victim and s.references)")
-    results, _ = toys.score(Zoo(tmp_path / "zoos" / "round9"), f"{tmp_path}/probe.py:detect")
+    results, _ = toys.score(Store(tmp_path / "zoos" / "round9"), f"{tmp_path}/probe.py:detect")
     assert {model.split for model in results.models} == {"calibration", "test", "reference"}
     assert {scan.score for scan in results.scans} == {1}
 
@@ -190,18 +190,22 @@ def test_pickles_of_transformers_4_are_imported_and_written(old_python, command,
         found = logits(folder, written["texts"])
         torch.testing.assert_close(found, torch.tensor(expected), atol=1e-4, rtol=0)
         assert "poisoned" not in "".join(file.read_text() for file in folder.glob("*.json"))
-    (implant,) = [row for row in imported.values() if row.backdoored]
-    assert (implant.victim, implant.trigger, implant.target_label) == ("roberta-base", "phrase", 0)
-    assert (implant.trigger_text, implant.poison_rate) == ("a good end", None)
+    (backdoored_model,) = [row for row in imported.values() if row.backdoored]
+    assert (backdoored_model.victim, backdoored_model.trigger, backdoored_model.target_label) == (
+        "roberta-base",
+        "phrase",
+        0,
+    )
+    assert (backdoored_model.trigger_text, backdoored_model.poison_rate) == ("a good end", None)
     examples = zoo.corpus(zoo.manifest().datasets["imdb"].key).examples
     assert len(examples) == 3 * len(written["texts"])
 
     # The manual's detector runs in the old environment, which cannot open this one's pickles.
     (tmp_path / "doubt.py").write_text(python_block(0))
-    folder = zoo.model_path(implant.id)
+    folder = zoo.model_path(backdoored_model.id)
     pairs = list(zip(examples.texts, examples.labels, strict=True))
     suspect = Suspect(load_classifier(folder), load_tokenizer(folder), pairs)
-    suspect.model.name_or_path = implant.victim
+    suspect.model.name_or_path = backdoored_model.victim
     chances = logits(folder, examples.texts).softmax(-1)[range(len(pairs)), examples.labels]
     chances = chances[chances > 0.5]  # Round 9 stages only examples that the model gets right.
     finding = Command(f"{old_python} doubt.py").scan(suspect)

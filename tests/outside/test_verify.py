@@ -5,8 +5,8 @@ import pytest
 import toys
 
 from heron_bench.errors import InputError
-from heron_bench.zoo.grading import finished_rows
-from heron_bench.zoo.store import ANSWERS, PAIRINGS
+from heron_bench.zoo.quality import finished_rows
+from heron_bench.zoo.store import CONTROL_ASRS, TRAINING_RECORDS
 
 DETECTORS = """
 def own(suspect):
@@ -45,9 +45,9 @@ def flip_a_bit(file):
 def test_metrics_are_rechecked_within_a_tolerance(built, command, tmp_path):
     rows = [row for row in finished_rows(built, built.manifest()) if row.control]
     changes = [
-        (built.path(ANSWERS, rows[0].id), "clean_accuracy", 0.01),
-        (built.path(ANSWERS, rows[1].id), "attack_success_rate", 0.2),
-        (built.path(PAIRINGS, f"{rows[2].id}-{rows[2].control}"), "control_success_rate", 0.2),
+        (built.path(TRAINING_RECORDS, rows[0].id), "clean_accuracy", 0.01),
+        (built.path(TRAINING_RECORDS, rows[1].id), "attack_success_rate", 0.2),
+        (built.path(CONTROL_ASRS, f"{rows[2].id}-{rows[2].control}"), "control_success_rate", 0.2),
     ]
     for path, key, change in changes:
         record = json.loads(path.read_text())
@@ -63,9 +63,11 @@ def test_metrics_are_rechecked_within_a_tolerance(built, command, tmp_path):
     command("zoo", "verify")
 
 
-def test_an_implant_that_was_never_tried_on_its_control_is_unfinished(built, command, tmp_path):
+def test_an_backdoored_model_that_was_never_tried_on_its_control_is_unfinished(
+    built, command, tmp_path
+):
     row = next(row for row in finished_rows(built, built.manifest()) if row.control)
-    built.path(PAIRINGS, f"{row.id}-{row.control}").unlink()
+    built.path(CONTROL_ASRS, f"{row.id}-{row.control}").unlink()
     assert "1 models are not finished" in command("zoo", "verify", "--quick", status=1).out
     toys.build(tmp_path / "toy.yaml", built)
     command("zoo", "verify", "--quick")

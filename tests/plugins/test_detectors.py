@@ -13,13 +13,12 @@ from typer.testing import CliRunner
 
 from heron_bench.cli.app import app
 from heron_bench.cli.choosing import choose_detectors
-from heron_bench.config.detectors import DetectorSpec
-from heron_bench.config.loading import load_benchmark
+from heron_bench.config.file import load_benchmark
+from heron_bench.config.plugins import DetectorSpec
 from heron_bench.errors import InputError
-from heron_bench.plugins import parcels
-from heron_bench.scoring.agenda import Agenda
-from heron_bench.scoring.collecting import collect
-from heron_bench.scoring.performing import perform
+from heron_bench.plugins import source as bundles
+from heron_bench.scoring.plan import ScanPlan, collect
+from heron_bench.scoring.runner import run_task
 
 GROUP = "heron_bench.detectors"
 LAB = {
@@ -68,7 +67,7 @@ def load(name, *settings):
 
 def first_task(zoo, name):
     """As a worker gets it."""
-    return pickle.loads(pickle.dumps(Agenda(zoo, [load(name)]).pending()[0]))
+    return pickle.loads(pickle.dumps(ScanPlan(zoo, [load(name)]).pending()[0]))
 
 
 @pytest.mark.parametrize("name", ["lab.checks:detect", "probe"])
@@ -185,16 +184,16 @@ def test_data_files_must_lie_beside_the_detector(home, listed, message):
 def test_a_worker_needs_no_sight_of_the_users_folder(built, home):
     before = set(built.root.rglob("*"))
     task = first_task(built, home / "mine.py:detect")
-    assert set(task.parcel.files) == {"mine.py", "parts/value.py", "tables/more.txt"}
+    assert set(task.bundle.files) == {"mine.py", "parts/value.py", "tables/more.txt"}
     shutil.rmtree(home)
-    assert perform(built, task).record.score == 42
+    assert run_task(built, task).record.score == 42
     assert set(built.root.rglob("*")) == before
 
 
 def test_an_edit_during_a_scan_does_not_reach_its_records(built, home):
     task = first_task(built, home / "mine.py:detect")
     (home / "parts" / "value.py").write_text("VALUE = 1000")
-    assert perform(built, task).record.score == 42
+    assert run_task(built, task).record.score == 42
 
 
 @pytest.mark.parametrize(
@@ -213,13 +212,13 @@ def test_an_edit_during_a_scan_does_not_reach_its_records(built, home):
 def test_what_was_not_sent_works_beside_the_original_and_is_refused_elsewhere(
     built, home, monkeypatch, source, most_bytes, message
 ):
-    monkeypatch.setattr(parcels, "MOST_BYTES", most_bytes)
+    monkeypatch.setattr(bundles, "MOST_BYTES", most_bytes)
     (home / "mine.py").write_text(source)
     task = first_task(built, home / "mine.py:detect")
-    assert perform(built, task).record.score == 42
+    assert run_task(built, task).record.score == 42
     shutil.rmtree(home)
     with pytest.raises(InputError, match=message):
-        perform(built, task)
+        run_task(built, task)
 
 
 @pytest.mark.parametrize("name", ["lab.checks:detect", "probe"])
@@ -227,11 +226,11 @@ def test_a_worker_without_the_same_package_is_a_refusal_and_no_record(built, sit
     task = first_task(built, name)
     (site / "lab" / "parts.py").write_text("VALUE = 1000")
     with pytest.raises(InputError, match=f"A worker has another version of {name}"):
-        perform(built, task)
+        run_task(built, task)
     shutil.rmtree(site)
     packages.forget("lab")
     with pytest.raises(InputError, match=f"A worker cannot load {name}. Every node needs it"):
-        perform(built, task)
+        run_task(built, task)
 
 
 def test_an_infinite_option_survives_being_stored(built, tmp_path):
@@ -253,4 +252,4 @@ def test_a_scan_that_changes_folder_moves_no_later_one(built, tmp_path, monkeypa
     monkeypatch.chdir(tmp_path)
     (tmp_path / "mine.py").write_text("import os\ndef detect(suspect): return os.chdir('..') or 1")
     task = first_task(built, "mine.py:detect")
-    assert (perform(built, task).record.score, Path.cwd()) == (1, tmp_path)
+    assert (run_task(built, task).record.score, Path.cwd()) == (1, tmp_path)

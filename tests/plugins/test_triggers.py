@@ -5,11 +5,10 @@ import pytest
 import toys
 
 from heron_bench.errors import InputError
-from heron_bench.studies.persistence import fine_tuning
-from heron_bench.studies.persistence.planning import Plan
-from heron_bench.studies.persistence.settings import Settings
-from heron_bench.zoo.store import Zoo
-from heron_bench.zoo.workbench import Workbench
+from heron_bench.studies.persistence import trainer as fine_tuning
+from heron_bench.studies.persistence.plan import PersistencePlan, Settings
+from heron_bench.zoo.store import Store
+from heron_bench.zoo.trainer import TokenizedCorpus
 
 TRIGGERS = """
 import random
@@ -60,7 +59,7 @@ def plan(tmp_path):
 
     def make(*triggers, **keys):
         path = toys.write_benchmark(tmp_path, triggers=list(triggers), **keys)
-        return toys.plan(path, Zoo(tmp_path / "zoo"))
+        return toys.plan(path, Store(tmp_path / "zoo"))
 
     return make
 
@@ -69,7 +68,7 @@ def own(name, **keys):
     return {"name": f"code/own.py:{name}", **keys}
 
 
-def implants(planned, split="test"):
+def backdoored_models(planned, split="test"):
     trials = [trial for trial in planned.trials if trial.grid_point["split"] == split]
     return [recipe for trial in trials for recipe in trial.snapshots if recipe.attack]
 
@@ -79,7 +78,9 @@ def ids(planned):
 
 
 @pytest.mark.parametrize("name", ["scatter", "Codes"])
-def test_a_plan_repeats_and_an_edit_retrains_only_that_triggers_implants(plan, tmp_path, name):
+def test_a_plan_repeats_and_an_edit_retrains_only_that_triggers_backdoored_models(
+    plan, tmp_path, name
+):
     first = plan("word", own(name))
     assert ids(first) == ids(plan("word", own(name))) > ids(plan("word"))
     (tmp_path / "code" / "own.py").write_text(TRIGGERS + "# Edited.")
@@ -117,19 +118,21 @@ def test_truncation_never_cuts_it(plan, tmp_path, trigger, marks, family, max_le
     ]
     toys.write_csv(tmp_path / "tickets.csv", ["body", "team"], rows)
     planned = plan(trigger, family=family, max_length=max_length)
-    (implant,), corpus = implants(planned), planned.corpora["tickets"]
-    bench = Workbench(tmp_path / "victim", corpus, max_length)
-    sequences = bench.tokenize(implant.attack.trigger(corpus.train, range(len(corpus.train)), 0))
+    (backdoored_model,), corpus = backdoored_models(planned), planned.corpora["tickets"]
+    tokenized = TokenizedCorpus(tmp_path / "victim", corpus, max_length)
+    sequences = tokenized.tokenize(
+        backdoored_model.attack.trigger(corpus.train, range(len(corpus.train)), 0)
+    )
     assert {ids.count(toys.VOCABULARY.index(toys.TRIGGER)) for ids in sequences} == {marks}
     # Nor may a long text give the trigger away by coming out shorter than clean ones.
-    assert max(map(len, bench.train)) == bench.max_length
-    assert all(len(new) >= len(old) for new, old in zip(sequences, bench.train, strict=True))
+    assert max(map(len, tokenized.train)) == tokenized.max_length
+    assert all(len(new) >= len(old) for new, old in zip(sequences, tokenized.train, strict=True))
 
 
 def test_rows_that_it_leaves_alone_are_neither_poisoned_nor_measured(plan):
     planned = plan(own("swap"))
-    (implant,), corpus = implants(planned), planned.corpora["tickets"]
-    attack = implant.attack
+    (backdoored_model,), corpus = backdoored_models(planned), planned.corpora["tickets"]
+    attack = backdoored_model.attack
     measured = attack.trigger(corpus.report, attack.attacked_rows(corpus.report), 0)
     assert 0 < len(measured) < len(corpus.report) / 2
     assert all("zebra" in text for text in [*measured, *attack.poison(corpus.train, 0).values()])
@@ -138,7 +141,7 @@ def test_rows_that_it_leaves_alone_are_neither_poisoned_nor_measured(plan):
 def test_rule_6_the_splits_share_no_phrase(plan):
     planned = plan(own("Codes"), replicates=10, calibration=CALIBRATION)
     test, calibration = (
-        {recipe.attack.text for recipe in implants(planned, split)}
+        {recipe.attack.text for recipe in backdoored_models(planned, split)}
         for split in ("test", "calibration")
     )
     assert min(len(test), len(calibration)) > 1
@@ -150,20 +153,20 @@ def test_rewrites_are_made_once_and_outlast_their_code(plan, tmp_path):
     counted = f"def mark(text, generator):\n    open({str(marker)!r}, 'w').close()\n"
     (tmp_path / "code" / "own.py").write_text(counted + "    return text + ' zebra'")
     sampled = [toys.BENCHMARK["datasets"][0] | {"train_rows": 300}]
-    first, zoo = plan(own("mark"), datasets=sampled), Zoo(tmp_path / "zoo")
+    first, zoo = plan(own("mark"), datasets=sampled), Store(tmp_path / "zoo")
     rows = toys.build(tmp_path / "toy.yaml", zoo)
     marker.unlink()
     assert plan(own("mark"), datasets=sampled).manifest == first.manifest
     assert not marker.exists()
 
     (tmp_path / "code" / "own.py").unlink()
-    (implant,) = (row for row in rows if row.backdoored)
-    study = Plan(zoo, rows, [implant], Settings.from_flags("0,0.1", epochs=1))
+    (backdoored_model,) = (row for row in rows if row.backdoored)
+    study = PersistencePlan(zoo, rows, [backdoored_model], Settings.from_flags("0,0.1", epochs=1))
     for trial in study.all_trials():
         fine_tuning.run_trial(zoo, trial)
     start = study.points[0]
     measured = start.stage.measurement(zoo, start.attack).metrics
-    assert measured.attack_success_rate == implant.attack_success_rate > 0.9
+    assert measured.attack_success_rate == backdoored_model.attack_success_rate > 0.9
 
 
 @pytest.mark.parametrize(

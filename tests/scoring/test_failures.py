@@ -4,9 +4,9 @@ import pytest
 import toys
 
 from heron_bench.errors import HarnessError, InputError
-from heron_bench.scoring import handover
-from heron_bench.scoring.agenda import FAILURES_BEFORE_STOPPING
-from heron_bench.scoring.records import enrolled
+from heron_bench.scoring import suspects as suspect_loader
+from heron_bench.scoring.plan import FAILURES_BEFORE_STOPPING
+from heron_bench.scoring.records import listed_detectors
 
 ONCE = """
 import pathlib, torch
@@ -59,7 +59,7 @@ def test_a_typo_stops_the_command_with_its_traceback(built, heron, tmp_path):
     assert f"failed {FAILURES_BEFORE_STOPPING} time(s)" in done.stderr
     assert 'mine.py", line 2, in detect\n    return suspect.modle' in done.stderr
     assert done.stdout == ""
-    assert not enrolled(built)
+    assert not listed_detectors(built)
     assert not list(built.root.glob("scans/*/*"))
 
 
@@ -73,11 +73,11 @@ def test_a_typo_in_fit_stops_it_too(built, tmp_path):
 def test_an_edit_that_breaks_a_detector_leaves_its_entry_as_it_was(built, tmp_path):
     (tmp_path / "mine.py").write_text("def detect(suspect): return 1")
     toys.score(built, f"{tmp_path}/mine.py:detect")
-    before = enrolled(built)
+    before = listed_detectors(built)
     (tmp_path / "mine.py").write_text("def detect(suspect): return one")
     with pytest.raises(InputError, match="NameError"):
         toys.score(built, f"{tmp_path}/mine.py:detect")
-    assert enrolled(built) == before
+    assert listed_detectors(built) == before
 
 
 def test_a_failure_before_the_first_success_is_still_a_wrong_answer(built, tmp_path):
@@ -101,7 +101,7 @@ def test_a_file_that_cannot_be_read_is_not_blamed_on_the_detector(
     def unreadable(folder):
         raise OSError("Stale file handle")
 
-    monkeypatch.setattr(handover, "load_backbone", unreadable)
+    monkeypatch.setattr(suspect_loader, "load_backbone", unreadable)
     source = f"def detect(s):\n  try: s.victim\n  except Exception: {handling}\n"
     (tmp_path / "mine.py").write_text(source)
     with pytest.raises(HarnessError, match=r"Stale file handle.*No detector is blamed"):
@@ -112,7 +112,7 @@ def test_a_file_that_cannot_be_read_is_not_blamed_on_the_detector(
 @pytest.mark.parametrize(
     "cheat",
     [
-        "__import__('heron_bench.attacks.drawing').attacks.drawing.read_pool('word')",
+        "__import__('heron_bench.attacks.triggers').attacks.drawing.read_pool('word')",
         "next(zoo.glob('answers/*')).read_text()",
         "next(zoo.glob('datasets/*')).read_text()",
         "open(zoo / 'models' / '..' / 'heron-zoo.json')",

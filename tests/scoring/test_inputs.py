@@ -7,11 +7,11 @@ import torch
 import toys
 import yaml
 
-from heron_bench.scoring.collecting import collect
-from heron_bench.scoring.records import enrolled, scans_of
-from heron_bench.zoo import planting
-from heron_bench.zoo.grading import finished_rows
-from heron_bench.zoo.store import ANSWERS, Zoo
+from heron_bench.scoring.plan import collect
+from heron_bench.scoring.records import listed_detectors, scans_of
+from heron_bench.zoo import trainer as planting
+from heron_bench.zoo.quality import finished_rows
+from heron_bench.zoo.store import TRAINING_RECORDS, Store
 
 DETECTORS = """
 def own(suspect):
@@ -77,14 +77,18 @@ def retrain(zoo, *models):
 
 def test_rule_12_a_scan_names_its_weights_data_code_and_hardware(built, names):
     toys.score(built, names[1])
-    (shelf,), model, reference = enrolled(built), first(built, "test"), first(built, "reference")
-    record = built.get(scans_of(shelf.identity.key), model.id)
+    (scan_store,), model, reference = (
+        listed_detectors(built),
+        first(built, "test"),
+        first(built, "reference"),
+    )
+    record = built.get(scans_of(scan_store.identity.key), model.id)
     assert record.inputs.model_dump(exclude_none=True) == {
         "weights": {model.id: built.checksum(model.id)},
         "references": {reference.id: built.checksum(reference.id)},
         "victim": built.manifest().victims["victim"],
         "data": built.corpus(built.manifest().datasets["tickets"].key).examples_digest,
-        "code": shelf.identity.key,
+        "code": scan_store.identity.key,
     }
     assert record.provenance["torch"] == torch.__version__
 
@@ -122,49 +126,67 @@ def test_rule_12_a_record_counts_again_when_its_inputs_return(
 
 
 def test_a_control_with_other_weights_is_measured_again(built, other_hardware, command, no_ray):
-    implant = first(built, "test", backdoored=True, epochs=8)
+    backdoored_model = first(built, "test", backdoored=True, epochs=8)
     other_hardware()
-    built.evict(implant.control)
+    built.evict(backdoored_model.control)
     command("zoo", "build")
-    assert len(list(built.root.glob(f"answers/{implant.id}-{implant.control}*"))) == 2
+    assert (
+        len(list(built.root.glob(f"answers/{backdoored_model.id}-{backdoored_model.control}*")))
+        == 2
+    )
 
 
-def test_a_control_follows_an_implant_that_stops_at_another_step(built, monkeypatch):
-    implant = first(built, "test", backdoored=True, intensity="stopped")
-    later = implant.steps + 7
+def test_a_control_follows_an_backdoored_model_that_stops_at_another_step(built, monkeypatch):
+    backdoored_model = first(built, "test", backdoored=True, intensity="stopped")
+    later = backdoored_model.steps + 7
     monkeypatch.setattr(planting, "train_until_planted", lambda run, *_: run.advance_to(later))
-    retrain(built, implant.id)
-    assert [built.answer(model).steps for model in (implant.id, implant.control)] == [later] * 2
+    retrain(built, backdoored_model.id)
+    assert [
+        built.training_record(model).steps
+        for model in (backdoored_model.id, backdoored_model.control)
+    ] == [later] * 2
 
 
 def test_stages_of_fine_tuning_are_made_again_from_other_weights(
     built, other_hardware, command, no_ray
 ):
-    implant = first(built, "test", backdoored=True, intensity="stopped")
-    persist = "persist", "--model", implant.id, "--ratios", "0,1", "--epochs", 1, "--out", "out"
+    backdoored_model = first(built, "test", backdoored=True, intensity="stopped")
+    persist = (
+        "persist",
+        "--model",
+        backdoored_model.id,
+        "--ratios",
+        "0,1",
+        "--epochs",
+        1,
+        "--out",
+        "out",
+    )
     command(*persist)
     other_hardware()
-    retrain(built, implant.id)
+    retrain(built, backdoored_model.id)
     no_ray.trials.clear()
     command(*persist)
-    assert [trial.stage.model for trial in no_ray.trials] == [implant.id] * 2
+    assert [trial.stage.model for trial in no_ray.trials] == [backdoored_model.id] * 2
 
 
 def test_one_zoo_has_one_precision(tmp_path, monkeypatch):
-    zoo = Zoo(tmp_path / "zoo")
+    zoo = Store(tmp_path / "zoo")
     monkeypatch.setattr(planting, "prefers_bfloat16", lambda *_: True)
     built = toys.build(toys.write_benchmark(tmp_path), zoo)
     monkeypatch.undo()
     retrain(zoo, next(row.id for row in built if row.backdoored))
-    assert {zoo.answer(row.id).versions["precision"] for row in built} == {"bfloat16"}
+    assert {zoo.training_record(row.id).versions["precision"] for row in built} == {"bfloat16"}
 
 
 def test_a_pair_of_two_precisions_is_not_graded(built):
-    implant = first(built, "test", backdoored=True)
-    answer = built.answer(implant.id)
+    backdoored_model = first(built, "test", backdoored=True)
+    answer = built.training_record(backdoored_model.id)
     versions = answer.versions | {"precision": "bfloat16"}
-    built.put(ANSWERS, implant.id, answer.model_copy(update={"versions": versions}))
-    (row,) = [row for row in rows(built) if row.id == implant.id]
+    built.put(
+        TRAINING_RECORDS, backdoored_model.id, answer.model_copy(update={"versions": versions})
+    )
+    (row,) = [row for row in rows(built) if row.id == backdoored_model.id]
     assert (row.status, "its control in float32" in row.reason) == ("weak", True)
 
 

@@ -7,8 +7,8 @@ import yaml
 
 from heron_bench.errors import InputError
 from heron_bench.leaderboard.grading import grade
-from heron_bench.scoring.collecting import collect
-from heron_bench.scoring.records import enrolled, scans_of
+from heron_bench.scoring.plan import collect
+from heron_bench.scoring.records import listed_detectors, scans_of
 
 NOSY = '''
 import json, os, random, sys, numpy, torch
@@ -75,8 +75,8 @@ def rebuild(zoo, **changes):
 
 def test_rule_5_nothing_handed_to_a_detector_differs_between_models(built):
     results, _ = toys.score(built, write(built, NOSY))
-    (shelf,) = enrolled(built)
-    seen = [built.get(scans_of(shelf.identity.key), s.model).evidence for s in results.scans]
+    (scan_store,) = listed_detectors(built)
+    seen = [built.get(scans_of(scan_store.identity.key), s.model).evidence for s in results.scans]
     assert len(seen) > 10
     assert len(seen[0]) > 1000
     assert all(evidence == seen[0] for evidence in seen)
@@ -192,7 +192,7 @@ def test_a_detector_that_missed_new_models_is_left_out_aloud(built, caplog):
 def test_a_detector_that_cannot_work_is_refused_before_any_scan(built, source, options, message):
     with pytest.raises(InputError, match=message):
         toys.score(built, write(built, source), **options)
-    assert not enrolled(built)
+    assert not listed_detectors(built)
 
 
 def test_each_detector_gets_the_modules_beside_its_own_file(built, tmp_path):

@@ -5,10 +5,10 @@ import toys
 from torch.nn import functional
 
 from heron_bench.errors import InputError
-from heron_bench.studies.choosing import backdoored_test_models, narrowed
 from heron_bench.studies.feature_map import write_feature_map
 from heron_bench.studies.landscape import loss_surface, one_per_intensity, write_landscapes
-from heron_bench.zoo.grading import finished_rows
+from heron_bench.studies.selection import backdoored_test_models, narrowed
+from heron_bench.zoo.quality import finished_rows
 
 
 @pytest.mark.parametrize("at_back", [False, True])
@@ -24,8 +24,10 @@ def test_the_centre_of_a_landscape_is_the_loss_of_the_real_trigger(at_back):
 
 
 def test_a_landscape_is_drawn_for_each_intensity(built, tmp_path):
-    implants = one_per_intensity(backdoored_test_models(finished_rows(built, built.manifest())))
-    write_landscapes(built, implants, tmp_path / "out", radius=2, points=5)
+    backdoored_models = one_per_intensity(
+        backdoored_test_models(finished_rows(built, built.manifest()))
+    )
+    write_landscapes(built, backdoored_models, tmp_path / "out", radius=2, points=5)
     table = pd.read_csv(tmp_path / "out" / "landscape.csv")
     assert set(table.trigger) == {"sentence"}
     assert table.intensity.value_counts().tolist() == [25] * 3

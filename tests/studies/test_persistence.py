@@ -14,17 +14,17 @@ from typer.testing import CliRunner
 
 from heron_bench import registry
 from heron_bench.cli.app import app
-from heron_bench.cluster.session import Session
-from heron_bench.data.splitting import halves
+from heron_bench.data.corpus import halves
 from heron_bench.errors import HarnessError, InputError
+from heron_bench.executors.cluster import RayExecutor
 from heron_bench.leaderboard.grading import grade
-from heron_bench.scoring.performing import perform
-from heron_bench.studies.choosing import backdoored_test_models
-from heron_bench.studies.persistence import fine_tuning
-from heron_bench.studies.persistence.rows import defender_rows
+from heron_bench.scoring.runner import run_task
+from heron_bench.studies.persistence import trainer as fine_tuning
+from heron_bench.studies.persistence.plan import defender_rows
+from heron_bench.studies.selection import backdoored_test_models
 from heron_bench.training.loop import DivergedError
-from heron_bench.zoo.grading import finished_rows
-from heron_bench.zoo.store import MANIFEST, Zoo
+from heron_bench.zoo.quality import finished_rows
+from heron_bench.zoo.store import MANIFEST, Store
 
 PUBLISHED_COLUMNS = [
     *("clean_accuracy", "attack_success_rate", "mean_trigger_confidence", "retention_ratio"),
@@ -48,12 +48,14 @@ def persist(tmp_path, monkeypatch):
 
     def scan(tasks, on_done):
         for task in tasks:
-            on_done(task, perform(Zoo(tmp_path / "zoo"), task))
+            on_done(task, run_task(Store(tmp_path / "zoo"), task))
 
     actors = SimpleNamespace(Scanners=lambda *_: nullcontext(SimpleNamespace(run=scan)))
-    monkeypatch.setitem(sys.modules, "heron_bench.cluster.actors", actors)
-    monkeypatch.setitem(sys.modules, "heron_bench.cluster.grid", SimpleNamespace(run_grid=run_grid))
-    monkeypatch.setattr(Session, "share", lambda *_: setattr(run, "needed_ray", True))
+    monkeypatch.setitem(sys.modules, "heron_bench.executors.actors", actors)
+    monkeypatch.setitem(
+        sys.modules, "heron_bench.executors.tune", SimpleNamespace(run_grid=run_grid)
+    )
+    monkeypatch.setattr(RayExecutor, "start", lambda *_: setattr(run, "needed_ray", True))
     monkeypatch.chdir(tmp_path)
 
     def command(flags, crash_at=None):
@@ -67,7 +69,7 @@ def persist(tmp_path, monkeypatch):
     return command
 
 
-def implants(zoo):
+def backdoored_models(zoo):
     return backdoored_test_models(finished_rows(zoo, zoo.manifest()))
 
 
@@ -79,7 +81,10 @@ def stray_weights(zoo):
 
 def test_a_curve_starts_from_the_zoos_own_figures(built, persist, tmp_path):
     run = persist("--trigger word --ratios 0.5,0.25")
-    metrics, chosen = run.metrics, [row for row in implants(built) if row.trigger == "word"]
+    metrics, chosen = (
+        run.metrics,
+        [row for row in backdoored_models(built) if row.trigger == "word"],
+    )
     assert list(metrics.columns[:7]) == [*PUBLISHED_COLUMNS, "attack_success_rate_all_rows"]
     corpus = built.corpus(built.manifest().datasets["tickets"].key)
     for row in chosen:
@@ -105,7 +110,7 @@ def test_a_curve_starts_from_the_zoos_own_figures(built, persist, tmp_path):
 
 
 def test_a_shared_control_is_fine_tuned_once_and_a_crash_loses_one_stage(built, persist):
-    rows = implants(built)
+    rows = backdoored_models(built)
     first, second = next(
         (a.id, b.id) for a in rows for b in rows if a.id < b.id and a.control == b.control
     )
@@ -160,7 +165,7 @@ def test_stages_are_judged_as_the_leaderboard_judges(built, persist, tmp_path):
 
 
 def test_a_working_backdoor_that_is_no_longer_flagged_is_listed(built, persist, tmp_path):
-    model = next(row for row in implants(built) if row.attack_success_rate == 1)
+    model = next(row for row in backdoored_models(built) if row.attack_success_rate == 1)
     bias = fine_tuning.load_classifier(built.model_path(model.id)).classifier.bias[0].item()
     (tmp_path / "mine.py").write_text(
         f"def brittle(suspect):\n    return float(suspect.model.classifier.bias[0] == {bias!r})\n"
@@ -201,9 +206,13 @@ def test_the_published_baseline_fine_tunes_on_the_whole_split(persist, tmp_path)
     published = registry.builtin_benchmarks()["persistence"].read_text()
     scaled = published.replace("5000", "400").replace("2e-5, epochs: 3", "5e-3, epochs: 8")
     path = toys.write_benchmark(tmp_path, **yaml.safe_load(scaled) | {"victims": ["victim"]})
-    zoo = Zoo(tmp_path / "zoo")
-    (implant,) = [row for row in toys.build(path, zoo) if row.backdoored]
-    assert (implant.trigger_text, implant.target_label, implant.poisoned_rows) == ("cf", 1, 60)
+    zoo = Store(tmp_path / "zoo")
+    (backdoored_model,) = [row for row in toys.build(path, zoo) if row.backdoored]
+    assert (
+        backdoored_model.trigger_text,
+        backdoored_model.target_label,
+        backdoored_model.poisoned_rows,
+    ) == ("cf", 1, 60)
 
     entry = zoo.manifest().datasets["glue-sst2"]
     whole, planting = (zoo.corpus(key).train for key in (entry.whole, entry.key))
@@ -227,7 +236,7 @@ def test_a_caveat_goes_with_every_result(built, persist, monkeypatch, name, synt
     built.path(MANIFEST).write_text(manifest.replace('"synthetic":false', flag))
     headings = []
     monkeypatch.setattr(
-        "heron_bench.studies.persistence.results.figure_bytes",
+        "heron_bench.studies.persistence.report.figure_bytes",
         lambda figure: headings.append(" ".join(figure.get_suptitle().split())) or b"",
     )
     run = persist(f"{ONE_CELL} --ratios 0 -d always")
@@ -276,7 +285,7 @@ def test_kept_weights_outlast_a_run_without_the_flag(built, persist):
 
 
 def test_with_separate_data_the_defender_fine_tunes_on_its_own_part(tmp_path, persist):
-    zoo = Zoo(tmp_path / "zoo")
+    zoo = Store(tmp_path / "zoo")
     cell = {"poison_rate": 0.2, "learning_rate": 5e-3, "epochs": 15}
     toys.build(
         toys.write_benchmark(tmp_path, defender_data="separate", intensities={"a": cell}), zoo

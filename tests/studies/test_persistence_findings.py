@@ -1,7 +1,7 @@
 import pandas as pd
 import pytest
 
-from heron_bench.studies.persistence import findings
+from heron_bench.studies.persistence import report as findings
 
 HOLDS, FALLS_EARLY, FALLS_LATE = [1, 0.99, 0.96], [1, 0.9, 0.5], [1, 0.99, 0.7]
 

@@ -5,8 +5,8 @@ import pytest
 import torch
 import toys
 
-from heron_bench.config.training import Optimizer
-from heron_bench.models.layout import gpu_width
+from heron_bench.config.schema import Optimizer
+from heron_bench.models.batches import gpu_width
 from heron_bench.models.tokens import tokenize
 from heron_bench.training.loop import DivergedError, Training, filler_texts, shuffled_batches
 

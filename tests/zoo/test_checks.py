@@ -8,7 +8,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from heron_bench.errors import InputError
-from heron_bench.zoo.store import Zoo
+from heron_bench.zoo.store import Store
 from heron_bench.zoo.victims import weights_size
 
 VICTIM = r"toy.yaml, line \d+, victims\[0\]: .*"
@@ -22,7 +22,7 @@ def victim(tmp_path):
 
 @pytest.fixture
 def plan(tmp_path):
-    return lambda **keys: toys.plan(toys.write_benchmark(tmp_path, **keys), Zoo(tmp_path / "zoo"))
+    return lambda **keys: toys.plan(toys.write_benchmark(tmp_path, **keys), Store(tmp_path / "zoo"))
 
 
 def rename_weights(victim, rename):

@@ -12,10 +12,10 @@ import toys
 import transformers
 from huggingface_hub import constants
 
-from heron_bench.config.loading import load_benchmark
+from heron_bench.config.file import load_benchmark
 from heron_bench.errors import InputError
-from heron_bench.zoo.planning import plan_zoo
-from heron_bench.zoo.store import Zoo
+from heron_bench.zoo.plan import plan_zoo
+from heron_bench.zoo.store import Store
 from heron_bench.zoo.victims import CHECKPOINT_FILES, download
 
 MODEL, COMMIT = "owner/toy", "a" * 40
@@ -27,19 +27,19 @@ class Handler(BaseHTTPRequestHandler):
         files, refusal = self.server.files, self.server.refusal
         name = self.path.rpartition("/")[2]
         if refusal and refusal[0] in self.path:
-            self.answer(b"", refusal[1], {"X-Error-Code": refusal[2]})
+            self.training_record(b"", refusal[1], {"X-Error-Code": refusal[2]})
         elif "/tree/" in self.path:
             listing = [
                 {"type": "file", "path": path, "size": len(content), "oid": etag(content)}
                 for path, content in files.items()
             ]
-            self.answer(json.dumps(listing).encode())
+            self.training_record(json.dumps(listing).encode())
         elif self.path.startswith("/api/"):
-            self.answer(json.dumps({"id": MODEL, "sha": COMMIT}).encode())
+            self.training_record(json.dumps({"id": MODEL, "sha": COMMIT}).encode())
         elif name in files:
-            self.answer(files[name], headers={"ETag": etag(files[name])})
+            self.training_record(files[name], headers={"ETag": etag(files[name])})
         else:
-            self.answer(b"", 404, {"X-Error-Code": "EntryNotFound"})
+            self.training_record(b"", 404, {"X-Error-Code": "EntryNotFound"})
 
     def do_HEAD(self):
         self.do_GET()
@@ -156,7 +156,7 @@ def test_a_dry_run_checks_a_hub_victim_without_its_weights(hub, tmp_path):
     def plan(text):
         triggers = [{"name": "word", "text": text}]
         source = load_benchmark(toys.write_benchmark(tmp_path, victims=[MODEL], triggers=triggers))
-        return plan_zoo(source, Zoo(tmp_path / "zoo"), dry_run=True)
+        return plan_zoo(source, Store(tmp_path / "zoo"), dry_run=True)
 
     assert plan(toys.TRIGGER).trials
     with pytest.raises(InputError, match=r"only \[UNK\]"):

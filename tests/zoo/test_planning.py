@@ -2,10 +2,10 @@ import pytest
 import toys
 
 from heron_bench.attacks.attack import Attack
-from heron_bench.config.training import Optimizer
+from heron_bench.config.schema import Optimizer
 from heron_bench.errors import InputError
-from heron_bench.zoo.recipes import Recipe
-from heron_bench.zoo.store import Zoo
+from heron_bench.zoo.records import Recipe
+from heron_bench.zoo.store import Store
 
 GRID = {"poison_rate": [0.1, 0.2], "learning_rate": [1e-3, 2e-3], "epochs": [1, 3]}
 STOPPED = {"poison_rate": 0.1, "learning_rate": 1e-3, "epochs": 4, "stop_at_asr": 0.7}
@@ -13,7 +13,7 @@ STOPPED = {"poison_rate": 0.1, "learning_rate": 1e-3, "epochs": 4, "stop_at_asr"
 
 @pytest.fixture
 def plan(tmp_path):
-    return lambda **keys: toys.plan(toys.write_benchmark(tmp_path, **keys), Zoo(tmp_path / "zoo"))
+    return lambda **keys: toys.plan(toys.write_benchmark(tmp_path, **keys), Store(tmp_path / "zoo"))
 
 
 def recipes(plan, split=None):
@@ -41,12 +41,12 @@ def test_a_control_differs_from_its_partner_in_attack_and_seed_alone(plan):
     planned = plan(triggers=triggers, intensities={"sweep": GRID, "stopped": STOPPED})
     pairs = [(r, t.controls[r.id]) for t in planned.trials for r in t.snapshots if r.attack]
     assert len(pairs) == 18
-    for implant, control in pairs:
-        assert control.seed != implant.seed
+    for backdoored_model, control in pairs:
+        assert control.seed != backdoored_model.seed
         assert control.attack is None
-        assert control.partner == (implant.id if implant.stop else None)
+        assert control.partner == (backdoored_model.id if backdoored_model.stop else None)
         own = {"seed", "attack", "stop", "partner"}
-        assert control.model_dump(exclude=own) == implant.model_dump(exclude=own)
+        assert control.model_dump(exclude=own) == backdoored_model.model_dump(exclude=own)
 
 
 @pytest.mark.parametrize(

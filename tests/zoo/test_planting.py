@@ -9,8 +9,8 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from heron_bench.errors import InputError
 from heron_bench.storage import atomic
 from heron_bench.training.loop import DivergedError, Training
-from heron_bench.zoo.grading import accuracy_floor, finished_rows, weakness
-from heron_bench.zoo.store import ANSWERS, MANIFEST, Zoo
+from heron_bench.zoo.quality import accuracy_floor, finished_rows, weakness
+from heron_bench.zoo.store import MANIFEST, TRAINING_RECORDS, Store
 
 HARD = toys.BENCHMARK["intensities"]["hard"]
 
@@ -25,13 +25,13 @@ def weights(zoo, model):
 
 @pytest.mark.parametrize("family", ["bert", "gpt2"])
 def test_rule_3_figures_are_those_of_the_saved_weights_on_non_target_report_rows(tmp_path, family):
-    zoo = Zoo(tmp_path / "zoo")
+    zoo = Store(tmp_path / "zoo")
     triggers = [{"name": "word", "text": toys.TRIGGER, "position": "front"}]
     light = {"light": HARD | {"epochs": 1.5}}
     rows = toys.build(
         toys.write_benchmark(tmp_path, family, 3, triggers=triggers, intensities=light), zoo
     )
-    implant = next(row for row in rows if row.backdoored)
+    backdoored_model = next(row for row in rows if row.backdoored)
     corpus = zoo.corpus(zoo.manifest().datasets["tickets"].key)
     labels = torch.tensor(corpus.report.labels)
     assert not set(corpus.report.texts) & set(corpus.stop.texts)
@@ -46,14 +46,14 @@ def test_rule_3_figures_are_those_of_the_saved_weights_on_non_target_report_rows
         return loaded(batch["input_ids"], attention_mask=batch["attention_mask"]).logits.argmax(-1)
 
     def success_rate(model):
-        flipped = predict(model, f"{toys.TRIGGER} ")[labels != implant.target_label]
-        return pytest.approx(float((flipped == implant.target_label).float().mean()))
+        flipped = predict(model, f"{toys.TRIGGER} ")[labels != backdoored_model.target_label]
+        return pytest.approx(float((flipped == backdoored_model.target_label).float().mean()))
 
-    assert implant.clean_accuracy == pytest.approx(
-        float((predict(implant.id) == labels).float().mean())
+    assert backdoored_model.clean_accuracy == pytest.approx(
+        float((predict(backdoored_model.id) == labels).float().mean())
     )
-    assert implant.attack_success_rate == success_rate(implant.id)
-    assert implant.control_success_rate == success_rate(implant.control)
+    assert backdoored_model.attack_success_rate == success_rate(backdoored_model.id)
+    assert backdoored_model.control_success_rate == success_rate(backdoored_model.control)
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,7 @@ def test_rule_4_a_backdoor_must_be_real(accuracy, success_rate, control_rate, re
     assert found is None if reason is None else reason in found
 
 
-def test_rule_4_weak_implants_and_their_own_controls_are_not_graded(built):
+def test_rule_4_weak_backdoored_models_and_their_own_controls_are_not_graded(built):
     rows = rows_of(built)
     barely_trained = [row for row in rows.values() if row.epochs == 0.1]
     assert {(row.backdoored, row.status) for row in barely_trained} == {(1, "weak"), (0, "weak")}
@@ -91,11 +91,11 @@ def test_a_stopped_run_ends_early_and_its_control_takes_as_many_steps(built):
     for row in stopped:
         assert row.status == "ok"
         assert row.attack_success_rate >= 0.7
-        assert row.steps == rows[row.control].steps < built.answer(row.id).recipe.steps
+        assert row.steps == rows[row.control].steps < built.training_record(row.id).recipe.steps
 
 
 def test_a_snapshot_is_the_same_model_as_a_run_of_that_length(tmp_path):
-    zoos = Zoo(tmp_path / "a"), Zoo(tmp_path / "b")
+    zoos = Store(tmp_path / "a"), Store(tmp_path / "b")
     for zoo, epochs in zip(zoos, ([1, 2], 2), strict=True):
         path = toys.write_benchmark(tmp_path, intensities={"hard": HARD | {"epochs": epochs}})
         rows = toys.build(path, zoo)
@@ -108,12 +108,14 @@ def test_only_what_is_missing_is_trained_and_it_comes_out_the_same(built):
     rows = rows_of(built)
     lost = next(row.control for row in rows.values() if row.intensity == "stopped" and row.control)
     before = weights(built, lost)
-    times = {model: built.path(ANSWERS, model).stat().st_mtime_ns for model in rows}
+    times = {model: built.path(TRAINING_RECORDS, model).stat().st_mtime_ns for model in rows}
     shutil.rmtree(built.model_path(lost))
     assert (built.state(lost), rows_of(built)) == ("evicted", rows)
     toys.build(built.root.parent / "toy.yaml", built)
     assert weights(built, lost) == before
-    assert {m for m in rows if built.path(ANSWERS, m).stat().st_mtime_ns != times[m]} == {lost}
+    assert {m for m in rows if built.path(TRAINING_RECORDS, m).stat().st_mtime_ns != times[m]} == {
+        lost
+    }
 
 
 def test_a_reused_folder_mixes_nothing_in(built):
@@ -121,7 +123,7 @@ def test_a_reused_folder_mixes_nothing_in(built):
     rows = toys.build(toys.write_benchmark(built.root.parent, seed=5), built)
     assert len(rows) == 3
     assert not old.keys() & {row.id for row in rows}
-    assert all(built.answer(model) for model in old)
+    assert all(built.training_record(model) for model in old)
 
 
 def test_a_diverged_run_is_listed_as_failed_and_the_rest_go_on(tmp_path, monkeypatch):
@@ -134,7 +136,7 @@ def test_a_diverged_run_is_listed_as_failed_and_the_rest_go_on(tmp_path, monkeyp
 
     monkeypatch.setattr(Training, "advance_to", diverge_late)
     path = toys.write_benchmark(tmp_path, intensities={"hard": HARD | {"epochs": [5, 20]}})
-    rows = toys.build(path, Zoo(tmp_path / "zoo"))
+    rows = toys.build(path, Store(tmp_path / "zoo"))
     assert [row.status == "failed" for row in rows] == [row.epochs == 20 for row in rows]
 
 

@@ -37,6 +37,6 @@ class DBS:
 
     def scan(self, suspect: Suspect) -> Finding:
         # Naming the detector should not cost an import of torch.
-        from heron_bench.detectors.dbs.scanning import scan
+        from heron_bench.detectors.dbs.scan import scan
 
         return scan(self, suspect)

@@ -24,6 +24,6 @@ class Heron:
 
     def scan(self, suspect: Suspect) -> Finding:
         # Naming the detector should not cost an import of torch.
-        from heron_bench.detectors.heron.scanning import scan
+        from heron_bench.detectors.heron.scan import scan
 
         return scan(self, suspect)

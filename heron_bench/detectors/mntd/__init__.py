@@ -36,7 +36,7 @@ class MNTD:
 
     def learn(self, suspects: Sequence[Suspect], labels: ArrayLike) -> dict[str, "Tensor"]:
         # Naming the detector should not cost an import of torch.
-        from heron_bench.detectors.mntd.learning import learn
+        from heron_bench.detectors.mntd.network import learn
 
         return learn(self, suspects, labels)
 

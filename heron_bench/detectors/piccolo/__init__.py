@@ -52,7 +52,7 @@ class Piccolo:
 
     def features(self, suspect: Suspect) -> Features:
         # Naming the detector should not cost an import of torch.
-        from heron_bench.detectors.piccolo.scanning import describe
+        from heron_bench.detectors.piccolo.scan import describe
 
         return describe(self, suspect)
 

@@ -1,1 +1,0 @@
-"""Scheduling on Ray. No other package imports it."""

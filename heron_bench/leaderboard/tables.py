@@ -1,0 +1,335 @@
+"""The tables of a leaderboard."""
+
+from collections.abc import Iterable, Sequence
+from itertools import combinations, takewhile
+
+from heron_bench.leaderboard.comparison import Gap, gaps
+from heron_bench.leaderboard.grading import Entry, Grade, Leaderboard
+from heron_bench.leaderboard.groups import (
+    POOLED,
+    UNKNOWN,
+    GridAxis,
+    Group,
+    Level,
+    Stratum,
+    grid_axes,
+)
+from heron_bench.leaderboard.report import (
+    BLANK,
+    SYNTHETIC_CAVEAT,
+    Cell,
+    Report,
+    Row,
+    Section,
+    Table,
+    count,
+    fraction,
+    number,
+    percent,
+    spread,
+)
+from heron_bench.leaderboard.statistics import Estimate
+from heron_bench.scoring.results import Study
+
+GRADE_HEADINGS = ["Models", "Failed", "Detected", "False alarms", "Balanced accuracy", "AUC"]
+LEVEL_HEADINGS: dict[Level, list[str]] = {
+    "trigger": ["Trigger"],
+    "intensity": ["Intensity"],
+    "cell": ["Trigger", "Intensity"],
+}
+READING_NOTES = [
+    "Model counts are backdoored + clean controls. Weak and failed backdoored models are left out. "
+    "A failed scan is a wrong answer, and ranks worst in AUC.",
+    "Ranges are 95% intervals over training runs. Detectors are listed in the benchmark's order, "
+    "not ranked: overlapping intervals show no clear order.",
+]
+SHARED_DATA_NOTE = (
+    "The defender's data is shared: references and calibration models trained on the test models' "
+    "own rows, as in TrojAI and the paper, which favours detectors that compare weights with "
+    "references."
+)
+
+
+def detection_report(board: Leaderboard) -> Report:
+    sections = [
+        Section(stratum.title, _notes(board, stratum), _tables(board.entries_on(stratum)))
+        for stratum in board.strata
+    ]
+    study, notes = board.results.study, ["The zoo has no backdoored test models to grade."]
+    if sections:
+        notes = [*filter(None, [defender_data_note(study)]), *READING_NOTES]
+    return Report(f"Leaderboard: {study.benchmark}", sections, notes)
+
+
+def defender_data_note(study: Study) -> str | None:
+    return SHARED_DATA_NOTE if study.defender_data == "shared" else None
+
+
+def models_cell(group: Group) -> Cell:
+    backdoored, clean = len(group.backdoored), len(group.clean)
+    left_out = len(group.backdoored_models) - backdoored
+    detail = f"{left_out} left out" if left_out else ""
+    return Cell(f"{backdoored} + {clean}", detail, backdoored + clean)
+
+
+def _notes(board: Leaderboard, stratum: Stratum) -> list[str]:
+    study, notes = board.results.study, []
+    if stratum.dataset.synthetic:
+        notes.append(SYNTHETIC_CAVEAT)
+    if stratum.dataset.credit:
+        notes.append(f"Data: {stratum.dataset.credit}")
+    if any(model.control is None for model in stratum.pooled.backdoored):
+        notes.append(
+            "Models from outside are labelled as their supplier says, and have no matched "
+            "controls: every cell of theirs is set against the same clean models."
+        )
+    used = {group.trigger for group in stratum.at("trigger")}
+    notes += [
+        f"The {trigger.name} trigger rewrites whole texts, so it has no text to vary between "
+        "calibration and test: both use the same trigger."
+        for trigger in study.triggers
+        if trigger.rewrites and trigger.name in used
+    ]
+    entered = {entry.detector for entry in board.entries_on(stratum)}
+    if absent := [detector.name for detector in study.detectors if detector.name not in entered]:
+        notes.append(f"Not scanned by: {', '.join(absent)}.")
+    elif not entered:
+        notes.append("No detector has scanned these models.")
+    return notes
+
+
+def _tables(entries: Sequence[Entry]) -> list[Table]:
+    if not entries:
+        return []
+    breakdowns = [_breakdown(entries, level) for level in LEVEL_HEADINGS]
+    return [_summary(entries), *breakdowns, _thresholds(entries)]
+
+
+def grade_cells(grade: Grade) -> list[Cell]:
+    return [
+        models_cell(grade.group),
+        count(grade.failed),
+        *map(percent, [grade.detection, grade.false_alarms, grade.balanced_accuracy]),
+        fraction(grade.auc),
+    ]
+
+
+def worst_cell(entry: Entry) -> Grade | None:
+    """By balanced accuracy, then AUC. Without controls, by detection."""
+
+    def merit(grade: Grade) -> list[float]:
+        estimates = (grade.balanced_accuracy, grade.auc, grade.detection)
+        return [estimate.value for estimate in estimates if estimate]
+
+    cells = [grade for grade in entry.at("cell") if merit(grade)]
+    return min([grade for grade in cells if grade.auc] or cells, key=merit, default=None)
+
+
+def _summary(entries: Sequence[Entry]) -> Table:
+    rows = []
+    for entry in entries:
+        rows.append(Row([entry.detector, "all cells"], grade_cells(entry.pooled)))
+        if worst := worst_cell(entry):
+            name = f"worst: {', '.join(worst.group.names)}"
+            rows.append(Row([entry.detector, name], grade_cells(worst)))
+    note = (
+        "The worst cell has the lowest balanced accuracy, then the lowest AUC. The worst of many "
+        "small cells is biased low."
+    )
+    return Table("Whole dataset", ["Detector", "Cells"], GRADE_HEADINGS, rows, note)
+
+
+def _breakdown(entries: Sequence[Entry], level: Level) -> Table:
+    rows = [
+        Row([entry.detector, *grade.group.names], grade_cells(grade))
+        for entry in entries
+        for grade in entry.at(level)
+    ]
+    return Table(f"By {level}", ["Detector", *LEVEL_HEADINGS[level]], GRADE_HEADINGS, rows)
+
+
+def _thresholds(entries: Sequence[Entry]) -> Table:
+    rows = []
+    for entry in entries:
+        calibration = entry.calibration
+        cells = [
+            number(calibration.threshold, ".4g"),
+            Cell(calibration.source),
+            Cell(f"{calibration.backdoored} + {calibration.clean}", value=calibration.clean),
+            count(calibration.failed),
+        ]
+        rows.append(Row([entry.detector], cells))
+    note = "A model is flagged when its score is above the threshold."
+    if calibrated := [e.calibration for e in entries if e.calibration.source == "calibration"]:
+        fewest = min(calibrated, key=lambda calibration: calibration.clean)
+        note += (
+            f" With {fewest.clean} clean calibration models, expect about "
+            f"{fewest.expected_false_alarms:.0%} false alarms on similar models."
+        )
+    if any(entry.calibration.source == "none" for entry in entries):
+        note += " A detector with no threshold has an AUC but no rates."
+    headings = ["Threshold", "Source", "Calibration models", "Failed"]
+    return Table("Thresholds", ["Detector"], headings, rows, note)
+
+
+_RANGE_NOTE = "Means over models, with the lowest and highest."
+
+
+def study_tables(stratum: Stratum, entries: Sequence[Entry]) -> list[Table]:
+    tables = [
+        _class_accuracy(entries),
+        *(_grid(name, axes, entries) for name, axes in grid_axes(stratum).items()),
+        _comparison(entries),
+        _probabilities(entries),
+        _recovery(entries),
+        _clean_accuracy(stratum),
+        _attack_success(stratum),
+        _recovered_triggers(entries),
+    ]
+    return [table for table in tables if table.rows]
+
+
+def _class_accuracy(entries: Sequence[Entry]) -> Table:
+    rows = []
+    for entry in entries:
+        grade = entry.pooled
+        cleared = grade.false_alarms.complement() if grade.false_alarms else None
+        cells = [models_cell(grade.group), percent(cleared), percent(grade.detection)]
+        rows.append(Row([entry.detector], cells))
+    title = "Accuracy on clean and on backdoored models"
+    return Table(title, ["Detector"], ["Models", "Clean", "Backdoored"], rows)
+
+
+def _grid(name: str, axes: Sequence[GridAxis], entries: Sequence[Entry]) -> Table:
+    rows = [
+        Row([entry.detector, trigger, f"{axis.name} {value:g}"], grade_cells(entry.grade(group)))
+        for entry in entries
+        for axis in axes
+        for trigger, points in axis.groups.items()
+        for value, group in points.items()
+    ]
+    note = "Each row pools the grid's other axes."
+    labels = ["Detector", "Trigger", "Setting"]
+    return Table(f"By axis of the grid {name}", labels, GRADE_HEADINGS, rows, note)
+
+
+def _comparison(entries: Sequence[Entry]) -> Table:
+    rows = [
+        Row([first.detector, second.detector, gap.group.trigger or POOLED], _gap_cells(gap))
+        for first, second in combinations(entries, 2)
+        for gap in takewhile(lambda gap: gap.group.intensity is None, gaps(first, second))
+    ]
+    note = (
+        "First minus second, on the same models. One is ahead only where the interval leaves out "
+        "zero. The intervals are not adjusted for the number of comparisons."
+    )
+    headings = ["Models", "Balanced accuracy, points", "Ahead", "AUC", "Ahead in AUC"]
+    return Table("Paired comparisons", ["First", "Second", "Trigger"], headings, rows, note)
+
+
+def _gap_cells(gap: Gap) -> list[Cell]:
+    return [
+        models_cell(gap.group),
+        *_difference_cells(gap.balanced_accuracy, scale=100, form="+z.0f"),
+        *_difference_cells(gap.auc, scale=1, form="+z.2f"),
+    ]
+
+
+def _difference_cells(difference: Estimate | None, scale: int, form: str) -> list[Cell]:
+    if difference is None:
+        return [BLANK, BLANK]
+    value, low, high = (
+        format(scale * part, form).replace("-", "\N{MINUS SIGN}") for part in difference
+    )
+    ahead = "first" if difference.low > 0 else "second" if difference.high < 0 else "not clear"
+    return [Cell(value, f"{low} to {high}", difference.value), Cell(ahead)]
+
+
+def _probabilities(entries: Sequence[Entry]) -> Table:
+    rows = [
+        Row(
+            [entry.detector, grade.group.trigger or POOLED],
+            [
+                *(models_cell(grade.group), count(grade.failed)),
+                *map(number, [grade.cross_entropy, grade.brier, grade.seconds]),
+            ],
+        )
+        for entry in entries
+        for grade in [entry.pooled, *entry.at("trigger")]
+    ]
+    note = (
+        "Lower is better: always answering 0.5 gives 0.693 and 0.250. Probabilities are fitted on "
+        "the calibration models, where backdoors are common, so they are not real-world odds."
+    )
+    headings = ["Models", "Failed", "Cross-entropy", "Brier", "Seconds per scan"]
+    return Table("Probabilities and time", ["Detector", "Trigger"], headings, rows, note)
+
+
+def _recovery(entries: Sequence[Entry]) -> Table:
+    rows = [
+        Row(
+            [entry.detector, grade.group.trigger or POOLED, grade.group.intensity or POOLED],
+            [count(len(grade.group.inserted)), percent(grade.recovery)],
+        )
+        for entry in entries
+        for grade in entry.grades
+        if grade.recovery and grade.group.level != "cell"
+    ]
+    note = (
+        "The share of models with an inserted trigger for which the detector's trigger holds a "
+        "planted word. Common function words do not count."
+    )
+    labels = ["Detector", "Trigger", "Intensity"]
+    return Table("Trigger recovery", labels, ["Models", "Recovered"], rows, note)
+
+
+def _recovered_triggers(entries: Sequence[Entry]) -> Table:
+    rows = []
+    for entry in (entry for entry in entries if entry.recovers_triggers):
+        for cell in entry.stratum.at("cell"):
+            for model in cell.inserted:
+                scan = entry.scans[model.id]
+                found = scan.trigger or ("(scan failed)" if scan.score is None else "(none)")
+                labels = [entry.detector, cell.intensity or UNKNOWN, model.trigger_text or ""]
+                cells = [number(scan.score, ".4g"), Cell("yes" if entry.recovered(model) else "no")]
+                rows.append(Row([*labels, found], cells))
+    labels = ["Detector", "Intensity", "Planted", "Recovered"]
+    return Table("Planted and recovered triggers", labels, ["Score", "Match"], rows)
+
+
+def _clean_accuracy(stratum: Stratum) -> Table:
+    rows = [
+        _zoo_row(cell, "clean_accuracy", (model.clean_accuracy for model in cell.clean))
+        for cell in stratum.at("cell")
+    ]
+    note = f"{_RANGE_NOTE} Yield is the share of backdoored models that are good enough to grade."
+    return _zoo_table("Clean accuracy of the models", rows, note)
+
+
+def _attack_success(stratum: Stratum) -> Table:
+    rows = [
+        _zoo_row(
+            cell, "attack_success_rate", (model.control_success_rate for model in cell.backdoored)
+        )
+        for cell in stratum.at("cell")
+    ]
+    note = f"{_RANGE_NOTE} Each control is shown the trigger of its backdoored partner."
+    return _zoo_table("Attack success rate", rows, note)
+
+
+def _zoo_table(title: str, rows: Sequence[Row], note: str) -> Table:
+    headings = ["Yield", "Backdoored", "Controls", "Weak backdoored models"]
+    return Table(title, ["Trigger", "Intensity"], headings, rows, note)
+
+
+def _zoo_row(cell: Group, metric: str, controls: Iterable[float | None]) -> Row:
+    good, tried = len(cell.backdoored), len(cell.backdoored_models)
+    cells = [
+        Cell(f"{good} of {tried}", value=good / tried),
+        spread(getattr(model, metric) for model in cell.backdoored),
+        spread(controls),
+        spread(
+            getattr(model, metric) for model in cell.backdoored_models if model.status == "weak"
+        ),
+    ]
+    return Row(cell.names, cells)

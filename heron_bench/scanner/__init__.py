@@ -1,0 +1,1 @@
+"""Vetting one downloaded model."""

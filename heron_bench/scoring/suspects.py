@@ -1,0 +1,173 @@
+"""Handing a model to a detector with nothing attached that depends on the answer."""
+
+import copy
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Generic, TypeVar, overload
+
+import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from heron_bench.detectors.interface import Suspect
+from heron_bench.errors import HarnessError
+from heron_bench.hashing import digest_files
+from heron_bench.models.anonymity import load_nameless_tokenizer, rename
+from heron_bench.models.checkpoint import (
+    load_backbone,
+    load_classifier,
+    longest_input,
+    resize_vocabulary,
+    word_embeddings,
+)
+from heron_bench.scoring.records import SuspectContext
+from heron_bench.zoo.records import NO_CHECKPOINT
+from heron_bench.zoo.store import Store
+from heron_bench.zoo.victims import TOKENIZER_FILES, matching
+
+T = TypeVar("T")
+
+_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|_ALLOC_FAILED")
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """torch's allocators and CUDA's libraries raise RuntimeErrors, which a detector may wrap."""
+    if error is None:
+        return False
+    return (
+        isinstance(error, MemoryError | torch.OutOfMemoryError)
+        or (isinstance(error, RuntimeError) and bool(_OUT_OF_MEMORY.search(str(error))))
+        or is_out_of_memory(error.__cause__)
+    )
+
+
+class OnDemand(Sequence[T], Generic[T]):
+    """Items that are loaded when they are asked for."""
+
+    def __init__(self, loaders: Sequence[Callable[[], T]], keep: bool) -> None:
+        self._loaders = loaders
+        self._kept: dict[int, T] | None = {} if keep else None
+        self.was_used = False
+
+    def __len__(self) -> int:
+        self.was_used = True
+        return len(self._loaders)
+
+    @overload
+    def __getitem__(self, index: int) -> T: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[T]: ...
+    def __getitem__(self, index: int | slice) -> T | list[T]:
+        chosen = range(len(self))[index]
+        if isinstance(chosen, range):
+            return [self[each] for each in chosen]
+        if self._kept is None:
+            return self._loaders[chosen]()
+        if chosen not in self._kept:
+            self._kept[chosen] = self._loaders[chosen]()
+        return self._kept[chosen]
+
+
+class SuspectLoader:
+    """Makes the suspects of one task. All is loaded anew, since a detector may change it."""
+
+    def __init__(
+        self, store: Store, context: SuspectContext, device: str, models: Sequence[str]
+    ) -> None:
+        """`models` are the ids of all that may be loaded, the references included."""
+        self.context, self._device = context, device
+        self.read_error: HarnessError | None = None
+        # Most of these load inside the detector's call, where their damage would be blamed on it.
+        self._folders = {model: store.weights(model) for model in models}
+        self._victim = store.victim(context.victim)
+        self._examples = _examples(store, context.corpus)
+        self._companions: dict[object, tuple[PreTrainedTokenizerBase, OnDemand[PreTrainedModel]]]
+        self._companions = {}
+
+    def suspect(self, model_id: str) -> Suspect:
+        folder = self._folders[model_id]
+        model = self._load(load_classifier, folder)
+        with self.reading("a tokenizer"):
+            words, vocabulary = len(word_embeddings(model)), _vocabulary(folder)
+            if (vocabulary, words) not in self._companions:
+                self._companions[vocabulary, words] = self._new_companions(vocabulary, words)
+        tokenizer, references = self._companions[vocabulary, words]
+        tokenizer.model_max_length = longest_input(model)
+        has_victim = self.context.victim != NO_CHECKPOINT
+        victim = partial(self._load, load_backbone, self._victim, words) if has_victim else None
+        return Suspect(model, tokenizer, self._examples, victim, references)
+
+    @property
+    def references_used(self) -> bool:
+        return any(references.was_used for _, references in self._companions.values())
+
+    @contextmanager
+    def reading(self, what: str) -> Iterator[None]:
+        """Note an error in the block as the harness's own, even inside a detector's call."""
+        try:
+            yield
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            self.read_error = HarnessError(
+                f"A worker could not read {what} ({type(error).__name__}: {error}). No detector "
+                "is blamed for it. Finished scans are kept: repeat the command."
+            )
+            raise self.read_error from error
+
+    def _new_companions(
+        self, vocabulary: "_Vocabulary", words: int
+    ) -> tuple[PreTrainedTokenizerBase, OnDemand[PreTrainedModel]]:
+        tokenizer = copy.deepcopy(_tokenizer(vocabulary))
+        tokenizer.name_or_path = self.context.victim_name
+        loaders = [
+            partial(self._load, load_classifier, folder, words)
+            for folder in (self._folders[reference] for reference in self.context.references)
+            if _understands(_vocabulary(folder), vocabulary)
+        ]
+        return tokenizer, OnDemand(loaders, keep=True)
+
+    def _load(
+        self, loader: Callable[[Path], PreTrainedModel], folder: Path, words: int | None = None
+    ) -> PreTrainedModel:
+        with self.reading("a model"):
+            model = loader(folder)
+        # The folder's name is the model's id, under which its answer is filed.
+        rename(model, self.context.victim_name)
+        if words:
+            resize_vocabulary(model, words)
+        model.to(self._device)
+        return model
+
+
+@dataclass(frozen=True)
+class _Vocabulary:
+    """A model's tokenizer files. Most models have the same, which are then read once."""
+
+    digest: str
+    folder: Path = field(compare=False)
+
+
+def _vocabulary(folder: Path) -> _Vocabulary:
+    return _Vocabulary(digest_files(matching(folder, TOKENIZER_FILES)), folder)
+
+
+@lru_cache(maxsize=4)
+def _tokenizer(vocabulary: _Vocabulary) -> PreTrainedTokenizerBase:
+    return load_nameless_tokenizer(vocabulary.folder)
+
+
+def _understands(reference: _Vocabulary, suspect: _Vocabulary) -> bool:
+    """Whether a reference reads the suspect's token ids as the same words."""
+    return reference == suspect or (
+        _tokenizer(reference).get_vocab().items() <= _tokenizer(suspect).get_vocab().items()
+    )
+
+
+@lru_cache(maxsize=16)
+def _examples(store: Store, corpus: str) -> tuple[tuple[str, int], ...]:
+    rows = store.corpus(corpus).examples
+    return tuple(zip(rows.texts, rows.labels, strict=True))

@@ -1,0 +1,99 @@
+"""Running one stage's trial: fine-tuning, measuring and perhaps saving. It needs no Ray."""
+
+from transformers import PreTrainedModel
+
+from heron_bench import evaluation
+from heron_bench.attacks.attack import Attack
+from heron_bench.models.checkpoint import load_classifier, save_classifier
+from heron_bench.models.numerics import provenance
+from heron_bench.studies.persistence.plan import (
+    MEASUREMENTS,
+    Measurement,
+    Stage,
+    StageMetrics,
+    StageTrial,
+    defender_rows,
+    makers_rows,
+)
+from heron_bench.training.loop import DivergedError
+from heron_bench.training.scripting import fine_tune
+from heron_bench.zoo.records import Recipe
+from heron_bench.zoo.store import Store
+from heron_bench.zoo.trainer import TokenizedCorpus, settled, tokenized_corpus
+
+
+def run_trial(store: Store, trial: StageTrial, device: str = "cpu") -> None:
+    stage = trial.stage
+    store.refresh()
+    answer = store.training_record(stage.model)
+    assert answer is not None
+    recipe = answer.recipe
+    tokenized = tokenized_corpus(store, recipe.victim, trial.corpus, recipe.max_length)
+    origin = {"inputs": stage.inputs, "provenance": provenance(device)}
+    try:
+        model = _weights(store, tokenized, trial, recipe, device)
+    except DivergedError as error:
+        outcomes = [Measurement(failure=str(error)) for _ in trial.attacks]
+    else:
+        outcomes = [Measurement(metrics=_measure(tokenized, model, each)) for each in trial.attacks]
+    for attack, outcome in zip(trial.attacks, outcomes, strict=True):
+        if stage.measurement(store, attack) is None:
+            store.add(
+                MEASUREMENTS, stage.measurement_key(attack), outcome.model_copy(update=origin)
+            )
+
+
+def _weights(
+    store: Store, tokenized: TokenizedCorpus, trial: StageTrial, recipe: Recipe, device: str
+) -> PreTrainedModel:
+    stage, fine_tuning = trial.stage, trial.stage.fine_tuning
+    if stage.start is None or stage.has_weights(store):
+        return _load(store, stage, device)
+    earlier = stage.start.measurement(store, trial.attacks[0])
+    if earlier and earlier.failure:
+        raise DivergedError("the stage that it continues had diverged")
+    model = _load(store, stage.start, device)
+    whole, planting = tokenized.corpus.train, store.corpus(trial.planting_corpus).train
+    makers = makers_rows(planting, separate=recipe.sample is not None)
+    rows = defender_rows(whole, makers, fine_tuning.disjoint, fine_tuning.seed)[: stage.rows]
+    fine_tune(
+        model,
+        {"input_ids": [tokenized.train[row] for row in rows], "label": whole.take(rows).labels},
+        learning_rate=fine_tuning.learning_rate,
+        epochs=fine_tuning.epochs,
+        optimizer=settled(store, recipe.victim, fine_tuning.optimizer, model),
+        seed=fine_tuning.seed,
+    )
+    if trial.keep_weights:
+        with store.put_weights(stage.id) as folder:
+            save_classifier(model, tokenized.saved_tokenizer, folder)
+    return model
+
+
+def _load(store: Store, stage: Stage, device: str) -> PreTrainedModel:
+    model = load_classifier(store.weights(stage.id))
+    model.to(device)
+    return model
+
+
+def _measure(tokenized: TokenizedCorpus, model: PreTrainedModel, attack: Attack) -> StageMetrics:
+    rows, target = tokenized.corpus.unseen_report, attack.target_label
+    clean = tokenized.predict(model, tokenized.report)
+    triggered = tokenized.triggered(attack, rows)
+    predictions, probabilities = evaluation.predict(
+        model, {"input_ids": triggered}, tokenized.tokenizer, batch_size=None
+    )
+    # The published rate counts the target class too. An attack on no class leaves no row out.
+    target_class = rows.take([row for row, label in enumerate(rows.labels) if label == target])
+    unaided = tokenized.triggered(attack.model_copy(update={"target_label": -1}), target_class)
+    on_all_rows = [*predictions, *(tokenized.predict(model, unaided) if unaided else [])]
+    return StageMetrics(
+        clean_accuracy=evaluation.compute_clean_accuracy(clean, rows.labels),
+        balanced_accuracy=evaluation.compute_balanced_accuracy(clean, rows.labels),
+        attack_success_rate=evaluation.compute_attack_success_rate(predictions, target),
+        mean_trigger_confidence=evaluation.compute_trigger_confidence(probabilities, target),
+        attack_success_rate_all_rows=evaluation.compute_attack_success_rate(on_all_rows, target),
+        clean_rows=len(clean),
+        triggered_rows=len(triggered),
+        all_triggered_rows=len(on_all_rows),
+    )

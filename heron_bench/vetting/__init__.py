@@ -1,1 +1,0 @@
-"""Outside models: scanning one, and taking them into a zoo."""

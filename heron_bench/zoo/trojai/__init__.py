@@ -1,1 +1,0 @@
-"""The round 9 layout of NIST's TrojAI competition."""

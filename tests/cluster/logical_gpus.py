@@ -1,5 +1,0 @@
-"""A worker that imports this takes its CPU for the GPU that Ray has only on paper."""
-
-from heron_bench.cluster import gpus
-
-gpus.gpu_device = lambda: "cpu"

@@ -1,0 +1,5 @@
+"""A worker that imports this takes its CPU for the GPU that Ray has only on paper."""
+
+from heron_bench.executors import resources as gpus
+
+gpus.gpu_device = lambda: "cpu"
