@@ -105,9 +105,9 @@ def no_ray(monkeypatch):
 
         return nullcontext(SimpleNamespace(run=run))
 
-    modules = {"actors": {"Scanners": scanners}, "grid": {"run_grid": run_grid}}
+    modules = {"actors": {"Scanners": scanners}, "tune": {"run_grid": run_grid}}
     for name, content in modules.items():
-        monkeypatch.setitem(sys.modules, f"heron_bench.cluster.{name}", SimpleNamespace(**content))
+        monkeypatch.setitem(sys.modules, f"heron_bench.executors.{name}", SimpleNamespace(**content))
     monkeypatch.setattr(RayExecutor, "start", lambda *_: None)
     return work
 

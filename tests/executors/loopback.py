@@ -65,7 +65,7 @@ class Cluster:
                 patch.setenv("RAY_NODE_TYPE_NAME", "any")  # As `ray up` and KubeRay do.
             patch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
             if cuda_works:
-                patch.setenv("RAY_preload_python_modules", "cluster.logical_gpus")
+                patch.setenv("RAY_preload_python_modules", "executors.logical_gpus")
             kind = {"accelerator_type:H100": 1} if gpus else {}
             node = self._start_node(num_cpus=cpus, num_gpus=gpus, resources=kind)
         self._nodes[node.node_id[:8]] = node

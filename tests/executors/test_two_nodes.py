@@ -43,7 +43,7 @@ def detect(suspect, at: float, folder: str):
 IMPATIENT = """
 import os, time, types
 from heron_bench.cli.app import main
-from heron_bench.cluster import sharing
+from heron_bench.executors import resources as sharing
 clock = lambda: time.monotonic() * (1000 if os.path.exists("hurry") else 1)
 sharing.time = types.SimpleNamespace(monotonic=clock)
 main()
