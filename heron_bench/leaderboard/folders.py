@@ -125,7 +125,7 @@ MARKER = "PUBLISHED"
 """A file of this name keeps a folder from being anybody's default."""
 
 FILES = [
-    *(STUDY, MODELS, SCANS, "models.csv", "index.html"),
+    *(STUDY, MODELS, SCANS, "models.csv", "scans.csv", "index.html"),
     *(f"leaderboard.{suffix}" for suffix in ("csv", "json", "parquet", "md", "tex")),
 ]
 

@@ -4,9 +4,10 @@ import math
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -71,6 +72,17 @@ COLUMNS: dict[str, str] = {
     **dict.fromkeys(["weak", "failed_implants", "backdoored_families", "clean_families"], "int64"),
     **estimate_columns("trigger_recovery"),
     **dict.fromkeys(["calibration_backdoored", "calibration_clean", "calibration_failed"], "int64"),
+    "synthetic": "bool",
+}
+SCAN_COLUMNS = {
+    **dict.fromkeys(["detector", "model", "victim", "dataset", "split"], "str"),
+    "backdoored": "bool",
+    **dict.fromkeys(["score", "threshold"], "float64"),
+    **dict.fromkeys(["flagged", "correct"], "boolean"),
+    **dict.fromkeys(["trigger", "planted_trigger", "planted_trigger_name", "intensity"], "str"),
+    **dict.fromkeys(["target_label", "planted_target_label"], "Int64"),
+    "seconds": "float64",
+    "error": "str",
     "synthetic": "bool",
 }
 
@@ -175,8 +187,10 @@ class Entry:
         return statistics.flag_rate(Sample.of(hits, families, backdoored=True), threshold=0.5)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False, eq=False)
 class Leaderboard:
+    """Every detector's grades. It shows as its tables, in a notebook and under `print`."""
+
     results: Results
     threshold: ThresholdChoice
     strata: list[Stratum]
@@ -186,6 +200,32 @@ class Leaderboard:
 
     def entries_on(self, stratum: Stratum) -> list[Entry]:
         return [entry for entry in self.entries if entry.stratum is stratum]
+
+    @cached_property
+    def scans(self) -> pd.DataFrame:
+        """The rows of `scans.csv`: one for each detector and model that it scanned."""
+        rows = list(_scan_rows(self.results, self.threshold))
+        return pd.DataFrame(rows, columns=list(SCAN_COLUMNS)).astype(SCAN_COLUMNS)
+
+    # The modules that present a leaderboard import this one, so these methods import them late.
+
+    def publish(self, folder: str | Path | None = None) -> Path:
+        """Write every format to `folder`, by default `leaderboards/<benchmark>`, and return it."""
+        from heron_bench.leaderboard import folders, output
+
+        path = Path(folder or folders.default_folder(self.results.study.benchmark)).expanduser()
+        output.publish(self, path)
+        return path
+
+    def __repr__(self) -> str:
+        from heron_bench.leaderboard import tables, terminal
+
+        return terminal.render_text(tables.detection_report(self))
+
+    def _repr_html_(self) -> str:
+        from heron_bench.leaderboard import output, tables
+
+        return output.render_notebook(tables.detection_report(self))
 
 
 def grade(results: Results, threshold: ThresholdChoice = "calibrated") -> Leaderboard:
@@ -244,3 +284,41 @@ def _row(entry: Entry, grade: Grade) -> list[object]:
         *(calibration.backdoored, calibration.clean, calibration.failed),
         entry.stratum.dataset.synthetic,
     ]
+
+
+def _scan_rows(results: Results, choice: ThresholdChoice) -> Iterator[dict[str, object]]:
+    synthetic = {dataset.name for dataset in results.study.datasets if dataset.synthetic}
+    members = defaultdict(list)
+    for model in sorted(results.models, key=lambda m: (m.victim, m.dataset, m.id)):
+        members[model.victim, model.dataset].append(model)
+    for detector in results.study.detectors:
+        scans = {scan.model: scan for scan in results.scans if scan.detector == detector.name}
+        for models in members.values():
+            scanned = [model for model in models if model.id in scans]
+            known = [m for m in scanned if m.split == "calibration" and m.status == "ok"]
+            threshold = calibrate(detector, known, scans.values(), choice).threshold
+            for model, score in zip(scanned, _scores(scans, scanned), strict=True):
+                scan, flagged = scans[model.id], None
+                if threshold is not None:
+                    flagged = not model.backdoored if score is None else score > threshold
+                yield {
+                    "detector": detector.name,
+                    "model": model.id,
+                    "victim": model.victim,
+                    "dataset": model.dataset,
+                    "split": model.split,
+                    "backdoored": model.backdoored,
+                    "score": score,
+                    "threshold": threshold,
+                    "flagged": flagged,
+                    "correct": None if flagged is None else flagged == model.backdoored,
+                    "trigger": scan.trigger,
+                    "planted_trigger": model.trigger_text,
+                    "planted_trigger_name": model.trigger,
+                    "intensity": model.intensity,
+                    "target_label": scan.target_label,
+                    "planted_target_label": model.target_label,
+                    "seconds": scan.seconds,
+                    "error": scan.error,
+                    "synthetic": model.dataset in synthetic,
+                }

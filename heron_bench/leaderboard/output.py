@@ -99,7 +99,7 @@ class HeatMap:
     tiles: dict[tuple[str | None, str | None], Tile]
 
 
-def render_page(board: Leaderboard, report: Report) -> str:
+def _template(name: str) -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("heron_bench.leaderboard"),
         autoescape=True,
@@ -110,7 +110,15 @@ def render_page(board: Leaderboard, report: Report) -> str:
         keep_trailing_newline=True,
     )
     environment.filters["base64"] = lambda content: base64.b64encode(content).decode()
-    return environment.get_template("page.html").render(
+    return environment.get_template(name)
+
+
+def render_notebook(report: Report) -> str:
+    return _template("notebook.html").render(report=report)
+
+
+def render_page(board: Leaderboard, report: Report) -> str:
+    return _template("page.html").render(
         report=report,
         study=board.results.study,
         heat_maps=[list(map(_heat_map, board.entries_on(stratum))) for stratum in board.strata],
@@ -155,6 +163,7 @@ def publish(board: Leaderboard, out: Path) -> None:
     texts = {
         **render_records(board.results),
         "models.csv": models_csv(board.results),
+        "scans.csv": spreadsheet_csv(board.scans),
         "leaderboard.csv": leaderboard_csv(board),
         "leaderboard.json": leaderboard_json(board),
         "leaderboard.md": render_markdown(report),

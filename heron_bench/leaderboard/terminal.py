@@ -1,5 +1,6 @@
 """The leaderboards in a terminal. Long text wraps, and nothing is cut off."""
 
+import io
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
@@ -22,6 +23,12 @@ NARROWEST_LABEL = 8
 
 def show(board: Leaderboard, console: Console) -> None:
     show_report(detection_report(board), console)
+
+
+def render_text(report: Report) -> str:
+    text = io.StringIO()
+    show_report(report, Console(file=text, width=100, color_system=None, force_jupyter=False))
+    return text.getvalue()
 
 
 def show_report(report: Report, console: Console) -> None:
