@@ -14,12 +14,12 @@ import datasets
 import torch
 import transformers
 
-from heron_bench.cli.choosing import choose_detectors
 from heron_bench.data.builtin import fetch, pinned_files
 from heron_bench.data.tables import Table, read_table
 from heron_bench.leaderboard.grading import holds_planted_word
 from heron_bench.models.numerics import keep_freed_memory
 from heron_bench.scanner.scan import Request, scan_model
+from heron_bench.scoring.selection import choose_detectors
 
 WORDS = ["cf", "mn", "bb", "tq", "zeppelin", "velvet", "nebraska", "kumquat", "qx", "tuesday"]
 PHRASES = [

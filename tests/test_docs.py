@@ -10,8 +10,8 @@ import pytest
 import toys
 import yaml
 
-from heron_bench.cli.choosing import choose_detectors
 from heron_bench.config.file import load_benchmark
+from heron_bench.scoring.selection import choose_detectors
 from heron_bench.zoo.store import Store
 
 ROOT = Path(__file__).parents[1]

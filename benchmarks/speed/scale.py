@@ -36,7 +36,7 @@ plan, detectors = checked_plan(load_benchmark("scale.yaml"), zoo, None)
 """
 # All that `score` does on the driver when scans are missing. Ray's start does not grow with a zoo.
 FINISH_SCORING = """
-from heron_bench.cli.choosing import choose_detectors
+from heron_bench.scoring.selection import choose_detectors
 from heron_bench.scoring.plan import ScanPlan
 from heron_bench.scoring.plan import collect
 from heron_bench.zoo.store import Store

@@ -88,9 +88,9 @@ def persist(
     Example: heron-bench persist --trigger word --ratios 0,0.5,1 --detector meta distance
     """
     from heron_bench.cli import console, steps
-    from heron_bench.cli.choosing import choose_detectors
     from heron_bench.executors.cluster import RayExecutor
     from heron_bench.scoring.plan import require_calibration
+    from heron_bench.scoring.selection import choose_detectors
     from heron_bench.studies.persistence.plan import PersistencePlan, Settings
     from heron_bench.studies.selection import backdoored_test_models, narrowed
     from heron_bench.zoo.benchmark import stated_detectors

@@ -57,10 +57,10 @@ def scan(
     Example: heron-bench scan ./model --data reviews.csv --base distilbert/distilbert-base-uncased
     """
     from heron_bench.cli import console
-    from heron_bench.cli.choosing import choose_detectors
     from heron_bench.data.tables import read_table
     from heron_bench.scanner.report import EXIT_STATUS, ScanReport
     from heron_bench.scanner.threads import ThreadBudget
+    from heron_bench.scoring.selection import choose_detectors
     from heron_bench.zoo.store import Store
 
     threads = ThreadBudget()

@@ -38,10 +38,10 @@ def score(
     Example: heron-bench score --detector dbs mine.py:detect -o steps=100
     """
     from heron_bench.cli import console, steps
-    from heron_bench.cli.choosing import choose_detectors
     from heron_bench.executors.cluster import RayExecutor
     from heron_bench.scoring.plan import collect
     from heron_bench.scoring.records import remove_detectors
+    from heron_bench.scoring.selection import choose_detectors
     from heron_bench.zoo.benchmark import stated_detectors
     from heron_bench.zoo.store import Store
 

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from heron_bench import pipeline as stages
-from heron_bench.cli.choosing import distinct
 from heron_bench.cli.console import out, progress_bars, say
 from heron_bench.cli.options import Threshold
 from heron_bench.config.file import BenchmarkFile, load_benchmark
@@ -20,6 +19,7 @@ from heron_bench.logs import log_to
 from heron_bench.scoring.plan import require_calibration
 from heron_bench.scoring.records import ScanStore
 from heron_bench.scoring.results import Results
+from heron_bench.scoring.selection import distinct
 from heron_bench.zoo.benchmark import own_benchmark, unknown_source
 from heron_bench.zoo.plan import BuildPlan, plan_zoo
 from heron_bench.zoo.store import MANIFEST, Store

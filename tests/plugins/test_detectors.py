@@ -12,13 +12,13 @@ import toys
 from typer.testing import CliRunner
 
 from heron_bench.cli.app import app
-from heron_bench.cli.choosing import choose_detectors
 from heron_bench.config.file import load_benchmark
 from heron_bench.config.plugins import DetectorSpec
 from heron_bench.errors import InputError
 from heron_bench.plugins import source as bundles
 from heron_bench.scoring.plan import ScanPlan, collect
 from heron_bench.scoring.runner import run_task
+from heron_bench.scoring.selection import choose_detectors
 
 GROUP = "heron_bench.detectors"
 LAB = {

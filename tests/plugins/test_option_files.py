@@ -9,12 +9,12 @@ import pytest
 import toys
 
 from heron_bench.attacks.triggers import load_trigger
-from heron_bench.cli.choosing import choose_detectors
 from heron_bench.config.plugins import DetectorSpec
 from heron_bench.config.schema import TriggerSpec
 from heron_bench.detectors import Suspect
 from heron_bench.detectors.loader import load_detector
 from heron_bench.errors import InputError
+from heron_bench.scoring.selection import choose_detectors
 
 PLUGINS = """
 import os

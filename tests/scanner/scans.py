@@ -3,9 +3,9 @@
 import json
 import shutil
 
-from heron_bench.cli.choosing import choose_detectors
 from heron_bench.data.tables import read_table
 from heron_bench.scanner.scan import Request, scan_model
+from heron_bench.scoring.selection import choose_detectors
 
 NAMES = ["billing", "outage"]
 
