@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from heron_bench import hashing as seeds
 from heron_bench.data.columns import (
@@ -19,6 +20,9 @@ from heron_bench.data.columns import (
 from heron_bench.data.corpus import Rows
 from heron_bench.data.formats import read_grid
 from heron_bench.errors import InputError
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 # Left where an export cut an emoji in two. Tokenizers crash on it.
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
@@ -63,6 +67,16 @@ def read_table(
             f"{path}: it cannot be read ({error.strerror or error}). Check the file and its "
             "permissions."
         ) from error
+
+
+def frame_table(frame: "pd.DataFrame", text: str | None = None, label: str | None = None) -> Table:
+    """A DataFrame's texts and labels, checked as a file's are. Its rows count from 0."""
+    cells = frame.astype(object).where(frame.notna(), None).to_numpy().tolist()
+    grid = Grid(list(frame.columns), list(enumerate(cells)), "row")
+    try:
+        return _to_table(grid, Columns(text, label, ()), allow_empty_texts=False)
+    except InputError as error:
+        raise InputError(f"The DataFrame: {error}") from error
 
 
 def _to_table(grid: Grid, columns: Columns, allow_empty_texts: bool) -> Table:

@@ -20,6 +20,7 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 from transformers.modeling_utils import load_state_dict
+from transformers.utils import logging as transformers_logging
 
 from heron_bench.errors import InputError
 
@@ -147,6 +148,21 @@ def seeded(seed: int) -> Iterator[None]:
     with torch.random.fork_rng(range(torch.cuda.device_count() * torch.cuda.is_initialized())):
         torch.manual_seed(seed)
         yield
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Without its progress bars, and its reports of the new head that every reference has."""
+    verbosity = transformers_logging.get_verbosity()
+    hook = transformers_logging.set_tqdm_hook(
+        lambda bar, arguments, options: bar(*arguments, **{**options, "disable": True})
+    )
+    transformers_logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers_logging.set_verbosity(verbosity)
+        transformers_logging.set_tqdm_hook(hook)
 
 
 def require_vocabulary(tokenizer: PreTrainedTokenizerBase, name: str) -> None:

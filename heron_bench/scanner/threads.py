@@ -18,11 +18,15 @@ _FORGIVEN_LOAD = 0.25  # In cores. No machine is quite idle.
 _SPINS = "3000"
 
 
+def shorten_spin_waits() -> None:
+    """Call it before torch is imported, which reads the environment once."""
+    os.environ.setdefault("GOMP_SPINCOUNT", _SPINS)
+
+
 class ThreadBudget:
-    """Make it before torch is imported, which reads the environment once."""
+    """Make it early: the time until the first update is its first sample of the load."""
 
     def __init__(self) -> None:
-        os.environ.setdefault("GOMP_SPINCOUNT", _SPINS)
         self._most: int | None = None
         self._sample = _sample()
 

@@ -27,6 +27,7 @@ from heron_bench.config.plugins import shown_name
 from heron_bench.detectors.interface import Features, Finding
 from heron_bench.detectors.loader import Detector, load_detector
 from heron_bench.errors import InputError, require_room
+from heron_bench.models.checkpoint import seeded
 from heron_bench.models.numerics import provenance
 from heron_bench.scoring.records import Fit, Learn, Scan, Task, TaskResult, fitted_states_of
 from heron_bench.scoring.suspects import OnDemand, SuspectLoader, is_out_of_memory
@@ -52,6 +53,7 @@ def _switches() -> Iterator[_Switch]:
     backends: Any = torch.backends
     for owner in backends, backends.cuda.matmul, backends.mkldnn.matmul:
         yield partial(getattr, owner, "fp32_precision"), partial(setattr, owner, "fp32_precision")
+    yield backends.cuda.cudnn_sdp_enabled, backends.cuda.enable_cudnn_sdp
     yield torch.get_default_device, _set_default_device
     yield os.environ.copy, _set_environment
 
@@ -68,10 +70,9 @@ def isolated() -> Iterator[None]:
         stack.callback(torch.clear_autocast_cache)
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
-        stack.callback(torch.set_rng_state, torch.get_rng_state())
+        stack.enter_context(seeded(0))
         random.seed(0)
         np.random.seed(0)
-        torch.manual_seed(0)
         yield
 
 

@@ -3,19 +3,14 @@
 import json
 import shutil
 
-from heron_bench.data.tables import read_table
-from heron_bench.scanner.scan import Request, scan_model
-from heron_bench.scoring.selection import choose_detectors
+from heron_bench.scanner.scan import scan as scan_model
 
 NAMES = ["billing", "outage"]
 
 
-def scan(shop, model, detector="heron", file=None, progress=None, **details):
-    file = file or shop / "texts.csv"
-    (chosen,) = choose_detectors([detector], [])
-    details = {"base": str(shop / "base")} | details
-    request = Request(str(model), file, read_table(file), chosen, **details)
-    return scan_model(request, progress or (lambda *_: lambda *_: None))
+def scan(shop, model, detector="heron", file=None, **details):
+    details.setdefault("base", shop / "base")
+    return scan_model(model, file or shop / "texts.csv", detector=detector, **details)
 
 
 def edited(shop, tmp_path, **config):

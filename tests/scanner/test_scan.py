@@ -79,7 +79,7 @@ def test_the_command_reports_by_exit_status_and_lets_no_markup_through(shop, her
 def test_a_zoo_lends_its_calibration(shop, built, tmp_path):
     toys.write_csv(tmp_path / "own.csv", ["text", "label"], toys.tickets(120, seed=3))
     row = next(r for r in finished_rows(built, built.manifest()) if r.intensity == "stopped")
-    details = {"file": tmp_path / "own.csv", "zoo": built, "base": None}
+    details = {"file": tmp_path / "own.csv", "zoo": built.root, "base": None}
     with pytest.raises(InputError, match="has not scanned"):
         scan(shop, built.model_path(row.id), "meta", **details)
     for detector in "meta", "distance":

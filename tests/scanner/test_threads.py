@@ -61,8 +61,8 @@ def test_a_limit_that_the_user_set_is_kept(machine):
     assert machine.threads == [2]
 
 
-@pytest.mark.parametrize(("idle", "expected"), [(0, [4, 1]), (1, [4])])
-def test_the_command_scans_with_one_thread_on_busy_cores_only(
+@pytest.mark.parametrize(("idle", "expected"), [(0, [4, 1, 4]), (1, [4])])
+def test_a_scan_uses_one_thread_on_busy_cores_only_and_then_gives_the_others_back(
     shop, command, machine, idle, expected
 ):
     machine.idle = lambda: [idle] * 8
