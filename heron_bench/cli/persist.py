@@ -122,8 +122,8 @@ def persist(
     )
     require_calibration(manifest, detectors)
 
-    from heron_bench.leaderboard.terminal import show_report
     from heron_bench.pipeline import Follower
+    from heron_bench.reports.terminal import show_report
     from heron_bench.studies.persistence.report import ResultsFolder
 
     results, verdicts = ResultsFolder(out, plan), None

@@ -94,16 +94,17 @@ def score(
 
 
 def show(results: Results, threshold: Threshold) -> Leaderboard:
-    from heron_bench.leaderboard import grading, terminal
+    from heron_bench.leaderboard import grading
+    from heron_bench.reports.terminal import show_report
 
     board = grading.grade(results, "own" if threshold is Threshold.own else "calibrated")
-    terminal.show(board, out)
+    show_report(board.report, out)
     return board
 
 
 def leaderboard_folder(plan: BuildPlan, folder: Path | None) -> Path:
     """Where `run` will write, once it is sure that it may."""
-    from heron_bench.leaderboard.folders import check_folder, default_folder
+    from heron_bench.leaderboard.formats import check_folder, default_folder
 
     folder = folder or default_folder(plan.manifest.benchmark)
     check_folder(folder, plan.manifest.datasets)
@@ -118,15 +119,13 @@ def publish(
     store: Store | None = None,
 ) -> None:
     """`zoo` is where the results came from, which knows a victim's folder from a hub id."""
-    from heron_bench.leaderboard.folders import default_folder, is_published
-    from heron_bench.leaderboard.records import public_results
+    from heron_bench.leaderboard.formats import default_folder, is_published
+    from heron_bench.leaderboard.names import public_results
 
     folder = folder or default_folder(results.study.benchmark)
     board = show(public_results(results, store), threshold)
     if not redraw and is_published(board, folder):
         say(f"The leaderboards in {folder} are up to date.")
         return
-    from heron_bench.leaderboard import output as publishing
-
-    publishing.publish(board, folder)
+    board.publish(folder)
     say(f"Wrote the leaderboards to {folder}.")

@@ -7,8 +7,8 @@ from typing import Literal, Self
 
 import numpy as np
 
-from heron_bench.leaderboard.statistics import Floats
 from heron_bench.scoring.results import DetectorNote, ScanRow
+from heron_bench.statistics import Floats
 from heron_bench.zoo.records import ModelRow
 
 ThresholdChoice = Literal["calibrated", "own"]
@@ -60,7 +60,7 @@ def _sigmoid(logits: Floats) -> Floats:
 
 
 @dataclass(frozen=True)
-class Calibration:
+class DetectorCalibration:
     """What one detector learnt from the calibration models of one victim and dataset."""
 
     threshold: float | None
@@ -82,7 +82,7 @@ def calibrate(
     models: Sequence[ModelRow],
     scans: Iterable[ScanRow],
     choice: ThresholdChoice,
-) -> Calibration:
+) -> DetectorCalibration:
     """From the calibration models of one victim and dataset, and a detector's scans of them."""
     scores = {s.model: s.score for s in scans if s.score is not None and math.isfinite(s.score)}
     backdoored, clean = (
@@ -93,7 +93,7 @@ def calibrate(
     source: ThresholdSource = "none" if threshold is None else "own"
     if clean and choice == "calibrated" and not detector.keeps_threshold:
         threshold, source = clean[-1 - _allowed_alarms(len(clean))], "calibration"
-    return Calibration(
+    return DetectorCalibration(
         threshold,
         source,
         LogisticFit.of(backdoored, clean) if backdoored and clean else None,

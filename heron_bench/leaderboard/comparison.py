@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from heron_bench import statistics
 from heron_bench.errors import InputError, suggest
-from heron_bench.leaderboard import statistics
 from heron_bench.leaderboard.grading import (
     GROUP_COLUMNS,
     Entry,
@@ -17,7 +17,7 @@ from heron_bench.leaderboard.grading import (
     group_values,
 )
 from heron_bench.leaderboard.groups import Group
-from heron_bench.leaderboard.statistics import Estimate, Floats
+from heron_bench.statistics import Estimate, Floats
 
 COLUMNS = {
     **dict.fromkeys(["first", "second"], "str"),

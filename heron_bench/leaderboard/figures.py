@@ -11,12 +11,12 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import PercentFormatter
 
+from heron_bench import statistics
 from heron_bench.hashing import digest
-from heron_bench.leaderboard import statistics
-from heron_bench.leaderboard.folders import figure_path
 from heron_bench.leaderboard.grading import Entry, Grade
 from heron_bench.leaderboard.groups import GridAxis, Group, Level, Stratum, grid_axes
-from heron_bench.leaderboard.plots import (
+from heron_bench.leaderboard.names import figure_path
+from heron_bench.reports.plots import (
     COLOURS,
     drawable,
     figure_bytes,
@@ -24,8 +24,8 @@ from heron_bench.leaderboard.plots import (
     series_style,
     tidy,
 )
-from heron_bench.leaderboard.report import Picture
-from heron_bench.leaderboard.statistics import Estimate, Floats
+from heron_bench.reports.tables import Picture
+from heron_bench.statistics import Estimate, Floats
 
 MOST_CELLS = 120
 """A chart with more rows than this is too tall to read, and shows triggers instead."""

@@ -12,13 +12,16 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from heron_bench import statistics
 from heron_bench.errors import InputError
-from heron_bench.leaderboard import statistics
-from heron_bench.leaderboard.calibration import Calibration, ThresholdChoice, calibrate
+from heron_bench.leaderboard.calibration import DetectorCalibration, ThresholdChoice, calibrate
 from heron_bench.leaderboard.groups import POOLED, SETTINGS, Group, Level, Stratum, stratify
-from heron_bench.leaderboard.records import public_results
-from heron_bench.leaderboard.statistics import Estimate, Sample
+from heron_bench.leaderboard.names import public_results
+from heron_bench.reports.renderers import render_notebook
+from heron_bench.reports.tables import Report
+from heron_bench.reports.terminal import render_text
 from heron_bench.scoring.results import DetectorNote, Results, ScanRow
+from heron_bench.statistics import Estimate, ScoreSample
 from heron_bench.zoo.records import ModelRow
 
 _FUNCTION_WORDS = """
@@ -116,7 +119,7 @@ class Entry:
 
     detector: str
     stratum: Stratum
-    calibration: Calibration
+    calibration: DetectorCalibration
     scans: Mapping[str, ScanRow]
     """By model id."""
 
@@ -135,12 +138,12 @@ class Entry:
     def at(self, level: Level) -> list[Grade]:
         return [grade for grade in self.grades if grade.group.level == level]
 
-    def samples(self, group: Group) -> tuple[Sample, Sample]:
+    def samples(self, group: Group) -> tuple[ScoreSample, ScoreSample]:
         """The scores of the group's backdoored models, and of its clean ones."""
 
-        def sample(models: list[ModelRow], backdoored: bool) -> Sample:
+        def sample(models: list[ModelRow], backdoored: bool) -> ScoreSample:
             families = [model.family for model in models]
-            return Sample.of(_scores(self.scans, models), families, backdoored=backdoored)
+            return ScoreSample.of(_scores(self.scans, models), families, backdoored=backdoored)
 
         return sample(group.backdoored, True), sample(group.clean, False)
 
@@ -184,7 +187,7 @@ class Entry:
             return None
         hits = [float(self.recovered(model)) for model in group.inserted]
         families = [model.family for model in group.inserted]
-        return statistics.flag_rate(Sample.of(hits, families, backdoored=True), threshold=0.5)
+        return statistics.flag_rate(ScoreSample.of(hits, families, backdoored=True), threshold=0.5)
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -211,21 +214,24 @@ class Leaderboard:
 
     def publish(self, folder: str | Path | None = None) -> Path:
         """Write every format to `folder`, by default `leaderboards/<benchmark>`, and return it."""
-        from heron_bench.leaderboard import folders, output
+        from heron_bench.leaderboard import formats
 
-        path = Path(folder or folders.default_folder(self.results.study.benchmark)).expanduser()
-        output.publish(self, path)
+        path = Path(folder or formats.default_folder(self.results.study.benchmark)).expanduser()
+        formats.publish(self, path)
         return path
 
-    def __repr__(self) -> str:
-        from heron_bench.leaderboard import tables, terminal
+    @cached_property
+    def report(self) -> Report:
+        """The tables that a terminal and a notebook show."""
+        from heron_bench.leaderboard.tables import detection_report
 
-        return terminal.render_text(tables.detection_report(self))
+        return detection_report(self)
+
+    def __repr__(self) -> str:
+        return render_text(self.report)
 
     def _repr_html_(self) -> str:
-        from heron_bench.leaderboard import output, tables
-
-        return output.render_notebook(tables.detection_report(self))
+        return render_notebook(self.report)
 
 
 def grade(results: Results, threshold: ThresholdChoice = "calibrated") -> Leaderboard:

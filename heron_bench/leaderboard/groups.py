@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from heron_bench.leaderboard.report import ground_title
+from heron_bench.reports.tables import group_title
 from heron_bench.scoring.results import DatasetNote, Results, Study
 from heron_bench.zoo.records import ModelRow
 
@@ -84,7 +84,7 @@ class Stratum:
 
     @property
     def title(self) -> str:
-        return ground_title(self.victim, self.dataset.name, self.dataset.synthetic)
+        return group_title(self.victim, self.dataset.name, self.dataset.synthetic)
 
     @property
     def pooled(self) -> Group:

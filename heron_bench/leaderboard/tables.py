@@ -14,7 +14,7 @@ from heron_bench.leaderboard.groups import (
     Stratum,
     grid_axes,
 )
-from heron_bench.leaderboard.report import (
+from heron_bench.reports.tables import (
     BLANK,
     SYNTHETIC_CAVEAT,
     Cell,
@@ -28,8 +28,8 @@ from heron_bench.leaderboard.report import (
     percent,
     spread,
 )
-from heron_bench.leaderboard.statistics import Estimate
 from heron_bench.scoring.results import Study
+from heron_bench.statistics import Estimate
 
 GRADE_HEADINGS = ["Models", "Failed", "Detected", "False alarms", "Balanced accuracy", "AUC"]
 LEVEL_HEADINGS: dict[Level, list[str]] = {

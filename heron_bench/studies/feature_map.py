@@ -13,12 +13,12 @@ from heron_bench.config.plugins import DetectorSpec
 from heron_bench.detectors.loader import load_detector
 from heron_bench.detectors.meta import weight_statistics
 from heron_bench.errors import InputError
-from heron_bench.leaderboard.folders import OutputFolder
-from heron_bench.leaderboard.plots import drawable, figure_bytes, new_figure, series_style, tidy
-from heron_bench.leaderboard.records import victim_names
+from heron_bench.leaderboard.names import victim_names
+from heron_bench.reports.folders import OutputFolder
+from heron_bench.reports.plots import drawable, figure_bytes, new_figure, series_style, tidy
+from heron_bench.reports.renderers import spreadsheet_csv
 from heron_bench.scoring.records import ScanRecord, ScanStore
 from heron_bench.scoring.status import ScanStatus, model_groups
-from heron_bench.spreadsheets import spreadsheet_csv
 from heron_bench.zoo.records import ModelRow
 from heron_bench.zoo.store import Store
 

@@ -14,12 +14,12 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from heron_bench.detectors.search import SlottedTexts, text_span
 from heron_bench.errors import InputError
-from heron_bench.leaderboard.folders import OutputFolder
-from heron_bench.leaderboard.plots import drawable, figure_bytes, new_figure, tidy
 from heron_bench.models.checkpoint import load_classifier, load_tokenizer, longest_input
 from heron_bench.models.classifier import Classifier
 from heron_bench.models.tokens import tokenize
-from heron_bench.spreadsheets import spreadsheet_csv
+from heron_bench.reports.folders import OutputFolder
+from heron_bench.reports.plots import drawable, figure_bytes, new_figure, tidy
+from heron_bench.reports.renderers import spreadsheet_csv
 from heron_bench.zoo.records import ModelRow
 from heron_bench.zoo.store import Store
 

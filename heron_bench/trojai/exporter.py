@@ -14,7 +14,7 @@ from heron_bench.hashing import digest_files
 from heron_bench.logs import Progress
 from heron_bench.models.anonymity import load_nameless_tokenizer, rename
 from heron_bench.models.checkpoint import load_classifier
-from heron_bench.spreadsheets import spreadsheet_csv
+from heron_bench.reports.renderers import spreadsheet_csv
 from heron_bench.storage import atomic, write_text
 from heron_bench.trojai import layout
 from heron_bench.trojai.examples import choose_examples

@@ -10,9 +10,9 @@ import pytest
 from heron_bench.data.corpus import Corpus
 from heron_bench.detectors.loader import Identity
 from heron_bench.errors import InputError
-from heron_bench.leaderboard.folders import OutputManifest
 from heron_bench.leaderboard.grading import grade
 from heron_bench.leaderboard.records import Line, ModelLine, ScanLine, StudyFile, read_records
+from heron_bench.reports.folders import OutputManifest
 from heron_bench.scanner.references import ReferenceScore
 from heron_bench.scanner.report import ScanReport
 from heron_bench.scoring.records import DetectorEntry, FitRecord, ScanRecord, TaskRecord

@@ -8,7 +8,7 @@ from dataclasses import replace
 from rich.console import Console
 
 from heron_bench.leaderboard.grading import grade
-from heron_bench.leaderboard.terminal import show
+from heron_bench.reports.terminal import show_report
 from heron_bench.scoring.results import (
     DatasetNote,
     DetectorNote,
@@ -174,5 +174,5 @@ def pooled(results, threshold="calibrated"):
 def shown(results, width=80):
     """What a pipe receives."""
     output = io.StringIO()
-    show(grade(results), Console(file=output, width=width))
+    show_report(grade(results).report, Console(file=output, width=width))
     return output.getvalue()

@@ -144,6 +144,6 @@ def test_ten_thousand_models_are_graded_in_seconds():
 
 
 def test_printing_tables_imports_no_slow_library():
-    code = "import sys, heron_bench.leaderboard.terminal; print(*sys.modules)"
+    code = "import sys, heron_bench.leaderboard.formats; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"matplotlib", "sklearn", "scipy", "torch", "ray"} & set(loaded)

@@ -13,10 +13,10 @@ from typer.testing import CliRunner
 from heron_bench.cli import steps
 from heron_bench.cli.app import app
 from heron_bench.errors import InputError
-from heron_bench.leaderboard import folders as receipts
-from heron_bench.leaderboard.folders import FILES, OutputFolder, is_published
+from heron_bench.leaderboard.formats import FILES, is_published, publish
 from heron_bench.leaderboard.grading import grade
-from heron_bench.leaderboard.output import publish
+from heron_bench.reports import folders
+from heron_bench.reports.folders import OutputFolder
 
 PUBLISHED = Path(__file__).parents[2] / "leaderboards" / "paper-cpu-frozen"
 
@@ -99,11 +99,11 @@ def test_a_published_leaderboard_is_no_default(built, tmp_path):
     assert steps.leaderboard_folder(plan, None) == Path("results/leaderboards/toy")
 
 
-def test_a_receipt_of_the_first_release_is_honoured(tmp_path):
+def test_a_manifest_of_the_first_release_is_honoured(tmp_path):
     publish(grade(one_cell([5], [0])), tmp_path)
-    receipt = json.loads(Path("figures.json").read_text())
+    manifest = json.loads(Path("figures.json").read_text())
     keys = "format_version", "paths", "drawn_from", "checksums"
-    write("figures.json", json.dumps({key: receipt[key] for key in keys}))
+    write("figures.json", json.dumps({key: manifest[key] for key in keys}))
     assert is_published(grade(one_cell([5], [0])), tmp_path)
     publish(grade(one_cell([], [])), tmp_path)
     assert is_published(grade(one_cell([], [])), tmp_path)
@@ -112,7 +112,7 @@ def test_a_receipt_of_the_first_release_is_honoured(tmp_path):
 
 @pytest.mark.parametrize("finished", [0, 1, 2])
 def test_an_interrupted_write_blocks_no_later_one(tmp_path, monkeypatch, finished):
-    folder, written, write_bytes = OutputFolder(tmp_path), [], receipts.write_bytes
+    folder, written, write_bytes = OutputFolder(tmp_path, "figures.json"), [], folders.write_bytes
 
     def interrupted(path, content):
         if len(written) == finished:
@@ -121,7 +121,7 @@ def test_an_interrupted_write_blocks_no_later_one(tmp_path, monkeypatch, finishe
 
     folder.write({"a": b"1", "b": b"1", "c": b"1"})
     with monkeypatch.context() as patch:
-        patch.setattr(receipts, "write_bytes", interrupted)
+        patch.setattr(folders, "write_bytes", interrupted)
         for content in b"2", b"3":
             written.clear()
             with pytest.raises(KeyboardInterrupt):
@@ -135,7 +135,7 @@ def test_an_interrupted_write_blocks_no_later_one(tmp_path, monkeypatch, finishe
 def test_a_link_is_never_replaced(tmp_path):
     Path("a").symlink_to("elsewhere")
     with pytest.raises(InputError, match="changed since: a"):
-        OutputFolder(tmp_path).write({"a": b"1"})
+        OutputFolder(tmp_path, "figures.json").write({"a": b"1"})
 
 
 def test_persist_clears_its_own_files_and_no_others(built, persist):  # noqa: F811

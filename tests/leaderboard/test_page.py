@@ -13,9 +13,10 @@ import pytest
 from bs4 import BeautifulSoup
 from leaderboard import made_up
 
+from heron_bench.leaderboard.formats import full_report
 from heron_bench.leaderboard.grading import grade
-from heron_bench.leaderboard.output import full_report, render_page
-from heron_bench.leaderboard.report import DASH
+from heron_bench.leaderboard.page import render_page
+from heron_bench.reports.tables import DASH
 
 BROWSERS = ["chromium", "chromium-browser", "google-chrome"]
 FLAGS = [

@@ -4,9 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from heron_bench.leaderboard.folders import is_published
+from heron_bench.leaderboard.formats import is_published, publish
 from heron_bench.leaderboard.grading import grade
-from heron_bench.leaderboard.output import publish
 from heron_bench.leaderboard.records import read_records
 
 ROOT = Path(__file__).parents[2] / "leaderboards"

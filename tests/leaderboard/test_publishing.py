@@ -8,9 +8,9 @@ from leaderboard import made_up
 from leaderboard.made_up import ALWAYS, DBS, DISTANCE, GRID, benchmark, one_cell
 
 from heron_bench.errors import InputError
+from heron_bench.leaderboard.formats import publish
 from heron_bench.leaderboard.grading import grade
 from heron_bench.leaderboard.groups import grid_axes
-from heron_bench.leaderboard.output import publish
 from heron_bench.leaderboard.records import read_records
 from heron_bench.leaderboard.tables import study_tables
 

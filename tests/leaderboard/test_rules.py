@@ -7,8 +7,8 @@ import pytest
 from leaderboard import made_up
 from leaderboard.made_up import ALWAYS, PUBLIC, REVIEWS, benchmark, one_cell, pooled
 
+from heron_bench.leaderboard.formats import full_report
 from heron_bench.leaderboard.grading import grade
-from heron_bench.leaderboard.output import full_report
 from heron_bench.leaderboard.tables import detection_report
 
 METRICS = ["detection_accuracy", "false_alarm_rate", "balanced_accuracy", "auc"]

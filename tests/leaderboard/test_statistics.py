@@ -10,9 +10,9 @@ from sklearn import metrics
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
 
-from heron_bench.leaderboard import statistics
+from heron_bench import statistics
 from heron_bench.leaderboard.calibration import LogisticFit, calibrate
-from heron_bench.leaderboard.statistics import Sample
+from heron_bench.statistics import ScoreSample
 
 seeded = settings(derandomize=True, max_examples=40, deadline=None, database=None)
 tied_scores = st.lists(st.integers(-4, 4).map(float), min_size=1, max_size=45)
@@ -20,7 +20,7 @@ tied_scores = st.lists(st.integers(-4, 4).map(float), min_size=1, max_size=45)
 
 def sample(scores, backdoored=True, family_size=1):
     families = [f"{n // family_size:04}" for n in range(len(scores))]
-    return Sample.of(list(scores), families, backdoored=backdoored)
+    return ScoreSample.of(list(scores), families, backdoored=backdoored)
 
 
 def labels_of(backdoored, clean):
@@ -37,7 +37,9 @@ def test_a_rate_on_independent_models_has_scipys_wilson_interval(scores):
 
 def test_a_rate_covers_the_bootstrap_when_one_family_dominates():
     families = ["large"] * 91 + [f"small {n}" for n in range(9)]
-    estimate = statistics.flag_rate(Sample.of([1] * 91 + [0] * 9, families, backdoored=True), 0.5)
+    estimate = statistics.flag_rate(
+        ScoreSample.of([1] * 91 + [0] * 9, families, backdoored=True), 0.5
+    )
     assert statistics.wilson(0.91, 10).low > 0.5
     assert (estimate.value, estimate.low) == (0.91, 0)
 

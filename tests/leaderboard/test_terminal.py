@@ -6,9 +6,9 @@ from leaderboard.made_up import PUBLIC, benchmark, shown
 from rich.cells import cell_len
 
 from heron_bench.leaderboard.grading import grade
-from heron_bench.leaderboard.report import percent
-from heron_bench.leaderboard.statistics import wilson
 from heron_bench.leaderboard.tables import detection_report
+from heron_bench.reports.tables import percent
+from heron_bench.statistics import wilson
 
 
 @pytest.mark.parametrize("width", [80, 160])

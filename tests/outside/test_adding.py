@@ -9,8 +9,8 @@ import toys
 import transformers
 
 from heron_bench.errors import InputError
+from heron_bench.leaderboard.formats import publish
 from heron_bench.leaderboard.grading import grade
-from heron_bench.leaderboard.output import publish
 from heron_bench.leaderboard.records import read_records
 from heron_bench.models.checkpoint import load_classifier, load_tokenizer
 from heron_bench.scoring.status import model_groups

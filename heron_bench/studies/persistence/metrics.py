@@ -11,11 +11,11 @@ from heron_bench.detectors.loader import Detector
 from heron_bench.errors import InputError
 from heron_bench.evaluation import compute_retention_ratio
 from heron_bench.leaderboard.calibration import ThresholdChoice, calibrate
-from heron_bench.leaderboard.statistics import wilson
 from heron_bench.scoring.plan import ScanPlan
 from heron_bench.scoring.records import Learn, Scan, ScanStore
 from heron_bench.scoring.results import ScanRow
 from heron_bench.scoring.status import FEWEST_CALIBRATION_PAIRS, ModelGroup, ScanStatus
+from heron_bench.statistics import wilson
 from heron_bench.studies.persistence.plan import (
     CurvePoint,
     Measurement,

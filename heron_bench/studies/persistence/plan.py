@@ -15,7 +15,7 @@ from heron_bench.config.schema import Count, Epochs, Number, Optimizer, Rate
 from heron_bench.data.corpus import Corpus, Rows, halves
 from heron_bench.errors import InputError
 from heron_bench.hashing import derive_seed, digest
-from heron_bench.leaderboard.report import SYNTHETIC_CAVEAT, ground_title
+from heron_bench.reports.tables import SYNTHETIC_CAVEAT, group_title
 from heron_bench.storage import Record, Value
 from heron_bench.zoo.quality import accuracy_floors
 from heron_bench.zoo.records import (
@@ -247,7 +247,7 @@ class StudyGroup:
 
     @property
     def title(self) -> str:
-        return ground_title(self.victim, self.dataset, self.synthetic)
+        return group_title(self.victim, self.dataset, self.synthetic)
 
 
 class CurvePoint(NamedTuple):

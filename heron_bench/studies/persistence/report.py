@@ -13,13 +13,11 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from heron_bench import __version__
+from heron_bench import __version__, statistics
 from heron_bench.detectors.loader import Detector
-from heron_bench.leaderboard import report as layout
-from heron_bench.leaderboard import statistics
-from heron_bench.leaderboard.folders import OutputFolder
-from heron_bench.leaderboard.markdown import render_markdown
-from heron_bench.leaderboard.plots import (
+from heron_bench.leaderboard.names import public_detectors, victim_names
+from heron_bench.reports.folders import OutputFolder
+from heron_bench.reports.plots import (
     COLOURS,
     drawable,
     figure_bytes,
@@ -27,10 +25,21 @@ from heron_bench.leaderboard.plots import (
     series_style,
     tidy,
 )
-from heron_bench.leaderboard.records import public_detectors, victim_names
-from heron_bench.leaderboard.report import Cell, Picture, Report, Row, Section, Table
-from heron_bench.leaderboard.statistics import Sample
-from heron_bench.spreadsheets import spreadsheet_csv
+from heron_bench.reports.renderers import render_markdown, spreadsheet_csv
+from heron_bench.reports.tables import (
+    Cell,
+    Picture,
+    Report,
+    Row,
+    Section,
+    Table,
+    count,
+    fraction,
+    number,
+    percent,
+    spread,
+)
+from heron_bench.statistics import ScoreSample
 from heron_bench.studies.persistence.metrics import CELL, MetricsTable, unflagged
 from heron_bench.studies.persistence.plan import PersistencePlan, StudyGroup
 
@@ -158,7 +167,7 @@ def degradation(metrics: pd.DataFrame) -> Table:
     rows = [
         Row(
             [f"{trigger}, {intensity}", f"{ratio:g}"],
-            [_working(models), *(layout.spread(models[column]) for column in _SHOWN)],
+            [_working(models), *(spread(models[column]) for column in _SHOWN)],
         )
         for (trigger, intensity), cell in metrics.groupby(CELL, sort=False)
         for ratio, models in cell.groupby("clean_ratio")
@@ -183,7 +192,7 @@ def ranking(metrics: pd.DataFrame) -> Table:
         )
         for name, cell in ranked:
             figures = cell.retention_ratio, cell.along, cell.attack_success_rate
-            rows.append(Row([str(trigger), name], [_working(cell), *map(layout.spread, figures)]))
+            rows.append(Row([str(trigger), name], [_working(cell), *map(spread, figures)]))
         answers.append(f"{trigger}: {_best(ranked)}.")
     return Table(
         f"Which intensity persists best? At ratio {last:g}",
@@ -199,7 +208,7 @@ def early_warning(metrics: pd.DataFrame) -> Table:
     rows, total = [], Counter[str]()
     for names, cell in metrics.groupby(CELL, sort=False):
         orders = Counter(_order_of_falls(curve) for _, curve in cell.groupby("model"))
-        rows.append(Row(list(map(str, names)), [layout.count(orders[each]) for each in _ORDERS]))
+        rows.append(Row(list(map(str, names)), [count(orders[each]) for each in _ORDERS]))
         total += orders
     first, fell = total["confidence first"], sum(total[order] for order in _ORDERS[:-1])
     answer = "Neither falls in any model that was measured."
@@ -238,7 +247,7 @@ def _survivors(missed: pd.DataFrame) -> Table:
             cells = [
                 Cell("flagged" if last.flagged_at_ratio_0 else "missed"),
                 Cell(",".join(f"{ratio:g}" for ratio in stages.clean_ratio)),
-                layout.number(last.attack_success_rate, ".1%"),
+                number(last.attack_success_rate, ".1%"),
             ]
             rows.append(Row([str(detector), str(model), last.trigger, last.intensity], cells))
     return Table(
@@ -258,12 +267,12 @@ def _grades(models: pd.DataFrame) -> list[Cell]:
     rates = [None if pd.isna(cut) else statistics.flag_rate(s, cut) for s in (backdoored, clean)]
     failed = int(models.error.notna().sum() + controls.control_error.notna().sum())
     auc = statistics.auc(backdoored, clean)
-    return [*map(layout.percent, rates), layout.fraction(auc), layout.count(failed)]
+    return [*map(percent, rates), fraction(auc), count(failed)]
 
 
-def _sample(scores: pd.Series, families: pd.Series, backdoored: bool) -> Sample:
+def _sample(scores: pd.Series, families: pd.Series, backdoored: bool) -> ScoreSample:
     known = [None if pd.isna(score) else score for score in scores]
-    return Sample.of(known, list(families), backdoored=backdoored)
+    return ScoreSample.of(known, list(families), backdoored=backdoored)
 
 
 def _standing(cell: pd.DataFrame) -> tuple[float, float]:

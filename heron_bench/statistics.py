@@ -36,7 +36,7 @@ class Estimate(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Sample:
+class ScoreSample:
     """One detector's scores on one class of models."""
 
     backdoored: bool
@@ -86,7 +86,7 @@ def wilson(share: float, trials: int) -> Estimate:
     )
 
 
-def flag_rate(sample: Sample, threshold: float) -> Estimate:
+def flag_rate(sample: ScoreSample, threshold: float) -> Estimate:
     """The share of models that score above the threshold."""
     flagged = int(np.count_nonzero(sample.scores > threshold))
     estimate = wilson(flagged / len(sample), sample.families)
@@ -95,7 +95,7 @@ def flag_rate(sample: Sample, threshold: float) -> Estimate:
     return estimate.covering(flag_rate_draws(sample, threshold))
 
 
-def flag_rate_draws(sample: Sample, threshold: float) -> Floats:
+def flag_rate_draws(sample: ScoreSample, threshold: float) -> Floats:
     flagged = sample.weights[sample.scores > threshold].sum(axis=0)
     return np.asarray(flagged / sample.weights.sum(axis=0))
 
@@ -119,7 +119,7 @@ def difference(first: Estimate, second: Estimate, correlation: float = 0.0) -> E
     )
 
 
-def auc(backdoored: Sample, clean: Sample) -> Estimate:
+def auc(backdoored: ScoreSample, clean: ScoreSample) -> Estimate:
     """The chance that a backdoored model outscores a clean one. A tie counts half."""
     _, below, not_above = _ranks(backdoored, clean)
     value = int((below + not_above).sum()) / (2 * len(backdoored) * len(clean))
@@ -129,7 +129,7 @@ def auc(backdoored: Sample, clean: Sample) -> Estimate:
     return estimate.covering(auc_draws(backdoored, clean))
 
 
-def auc_draws(backdoored: Sample, clean: Sample) -> Floats:
+def auc_draws(backdoored: ScoreSample, clean: ScoreSample) -> Floats:
     # Running totals of the ranked clean weights avoid a table of every pair.
     order, below, not_above = _ranks(backdoored, clean)
     totals = np.zeros((len(clean) + 1, RESAMPLES), dtype=np.int32)
@@ -140,7 +140,7 @@ def auc_draws(backdoored: Sample, clean: Sample) -> Floats:
     return np.asarray(half_wins / (2.0 * backdoored.weights.sum(axis=0) * totals[-1]))
 
 
-def _ranks(backdoored: Sample, clean: Sample) -> tuple[NDArray[np.intp], ...]:
+def _ranks(backdoored: ScoreSample, clean: ScoreSample) -> tuple[NDArray[np.intp], ...]:
     """The clean models' order, and how many are below, and not above, each backdoored model."""
     order = clean.scores.argsort()
     ranked = clean.scores[order]
@@ -172,11 +172,11 @@ def newcombe(value: float, backdoored: int, clean: int) -> Estimate:
     return Estimate(value, limit(0.0), limit(1.0))
 
 
-def roc_curve(backdoored: Sample, clean: Sample) -> tuple[Floats, Floats]:
+def roc_curve(backdoored: ScoreSample, clean: ScoreSample) -> tuple[Floats, Floats]:
     """False-alarm and detection rates at every threshold. Failures keep it from the corners."""
     cuts = np.unique(np.concatenate([backdoored.scores, clean.scores, [-math.inf, math.inf]]))[::-1]
 
-    def rates(sample: Sample) -> Floats:
+    def rates(sample: ScoreSample) -> Floats:
         passed = np.sort(sample.scores).searchsorted(cuts, "right")
         return np.asarray(1 - passed / len(sample))
 

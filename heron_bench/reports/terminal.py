@@ -1,28 +1,21 @@
-"""The leaderboards in a terminal. Long text wraps, and nothing is cut off."""
+"""A report in a terminal. Long text wraps, and nothing is cut off."""
 
 import io
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
+import rich.table
 from rich.cells import cell_len
 from rich.console import Console, RenderableType
 from rich.padding import Padding
-from rich.table import Column
-from rich.table import Table as Grid
 from rich.text import Text
 
-from heron_bench.leaderboard.grading import Leaderboard
-from heron_bench.leaderboard.report import Cell, Report, Row, Table
-from heron_bench.leaderboard.tables import detection_report
 from heron_bench.logs import printable
+from heron_bench.reports.tables import Cell, Report, Row, Table
 
 GAP = 2
 INDENT = 1
 NARROWEST_LABEL = 8
-
-
-def show(board: Leaderboard, console: Console) -> None:
-    show_report(detection_report(board), console)
 
 
 def render_text(report: Report) -> str:
@@ -67,9 +60,9 @@ def _table(table: Table, width: int) -> Iterator[RenderableType]:
     label_width = max(NARROWEST_LABEL, min(label_width, width - INDENT - sum(widths)))
 
     def grid(rows: Sequence[Sequence[Text]]) -> Padding:
-        lines = Grid.grid(
-            Column(width=label_width, overflow="fold"),
-            *(Column(width=size, justify="right", overflow="fold") for size in widths),
+        lines = rich.table.Table.grid(
+            rich.table.Column(width=label_width, overflow="fold"),
+            *(rich.table.Column(width=size, justify="right", overflow="fold") for size in widths),
         )
         for row in rows:
             lines.add_row(*row)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from heron_bench.leaderboard.statistics import Estimate
+from heron_bench.statistics import Estimate
 
 DASH = "\N{EN DASH}"
 SYNTHETIC_CAVEAT = "This dataset is synthetic: results on it need not hold on real text."
@@ -41,6 +41,10 @@ class Table:
     rows: Sequence[Row]
     note: str = ""
 
+    @property
+    def headings(self) -> list[str]:
+        return [*self.label_headings, *self.cell_headings]
+
 
 @dataclass(frozen=True)
 class Picture:
@@ -70,8 +74,8 @@ class Report:
     notes: Sequence[str]
 
 
-def ground_title(victim: str, dataset: str, synthetic: bool) -> str:
-    return f"{dataset}{' (synthetic)' * synthetic} on {victim}"
+def group_title(victim: str, dataset: str, synthetic: bool) -> str:
+    return f"{dataset} (synthetic) on {victim}" if synthetic else f"{dataset} on {victim}"
 
 
 def count(value: int) -> Cell:

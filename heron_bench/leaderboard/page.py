@@ -1,0 +1,62 @@
+"""A leaderboard as one web page, with a heat map of each detector's cells."""
+
+from dataclasses import dataclass
+
+from heron_bench.leaderboard.grading import Entry, Grade, Leaderboard
+from heron_bench.leaderboard.tables import models_cell
+from heron_bench.reports.renderers import render_template
+from heron_bench.reports.tables import Cell, Report, fraction, percent
+
+LONGEST_OPEN_TABLE = 40
+
+
+@dataclass(frozen=True)
+class Tile:
+    headline: Cell
+    rates: str
+    counts: str
+
+
+@dataclass(frozen=True)
+class HeatMap:
+    """One detector's cells."""
+
+    detector: str
+    measure: str
+    triggers: list[str | None]
+    intensities: list[str | None]
+    tiles: dict[tuple[str | None, str | None], Tile]
+
+
+def render_page(board: Leaderboard, report: Report) -> str:
+    return render_template(
+        "heron_bench.leaderboard",
+        "page.html",
+        report=report,
+        study=board.results.study,
+        heat_maps=[list(map(_heat_map, board.entries_on(stratum))) for stratum in board.strata],
+        longest_open_table=LONGEST_OPEN_TABLE,
+    )
+
+
+def _heat_map(entry: Entry) -> HeatMap:
+    has_rates = entry.calibration.threshold is not None
+    return HeatMap(
+        entry.detector,
+        "balanced accuracy" if has_rates else "AUC",
+        [group.trigger for group in entry.stratum.at("trigger")],
+        [group.intensity for group in entry.stratum.at("intensity")],
+        {
+            (grade.group.trigger, grade.group.intensity): _tile(grade, has_rates)
+            for grade in entry.at("cell")
+        },
+    )
+
+
+def _tile(grade: Grade, has_rates: bool) -> Tile:
+    rates = ""
+    if grade.detection:
+        rates = f"{percent(grade.detection).text} / {percent(grade.false_alarms).text}"
+    failures = f", {grade.failed} failed" if grade.failed else ""
+    headline = percent(grade.balanced_accuracy) if has_rates else fraction(grade.auc)
+    return Tile(headline, rates, f"{models_cell(grade.group)}{failures}")

@@ -1,0 +1,1 @@
+"""Tables, renderers, plots and output folders, for leaderboards and studies alike."""
