@@ -7,6 +7,7 @@ from heron_bench.detectors.loader import Detector
 from heron_bench.errors import HarnessError, InputError
 from heron_bench.executors.cluster import RayExecutor
 from heron_bench.logs import Progress
+from heron_bench.models.opener import weights_size
 from heron_bench.scoring.plan import ScanPlan
 from heron_bench.scoring.records import ScanStore, Task, TaskResult
 from heron_bench.studies.persistence.metrics import StageScanPlan
@@ -19,7 +20,6 @@ from heron_bench.studies.persistence.plan import (
 from heron_bench.zoo.plan import BuildPlan
 from heron_bench.zoo.store import Store
 from heron_bench.zoo.trials import Trial, steps_to_train
-from heron_bench.zoo.victims import weights_size
 
 
 def build(store: Store, plan: BuildPlan, session: RayExecutor, progress: Progress) -> int:

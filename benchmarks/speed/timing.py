@@ -15,10 +15,10 @@ from heron_bench.data.loader import load_corpus
 from heron_bench.detectors import Suspect
 from heron_bench.logs import quieten_libraries
 from heron_bench.models.checkpoint import load_backbone, load_tokenizer, new_classifier
+from heron_bench.models.hub import CHECKPOINT_FILES, download
 from heron_bench.models.numerics import best_device, keep_freed_memory
 from heron_bench.models.tokens import tokenize
 from heron_bench.training.loop import Training
-from heron_bench.zoo.victims import CHECKPOINT_FILES, download
 
 OURS = "heron-bench"
 PRECISIONS = ("float32", "bfloat16")

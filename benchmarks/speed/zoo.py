@@ -21,10 +21,10 @@ from heron_bench.config.file import load_benchmark
 from heron_bench.executors.cluster import RayExecutor
 from heron_bench.hashing import derive_seed
 from heron_bench.models.numerics import keep_freed_memory
+from heron_bench.models.opener import weights_size
 from heron_bench.zoo.plan import plan_zoo
 from heron_bench.zoo.store import Store
 from heron_bench.zoo.trainer import tokenized_corpus
-from heron_bench.zoo.victims import weights_size
 
 
 def train_one(config: dict, folder: Path, points: list) -> dict[str, float]:

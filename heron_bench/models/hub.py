@@ -1,28 +1,57 @@
-"""Downloads of models from the Hugging Face Hub, and the true cause of one that fails."""
+"""A checkpoint's files, their download from the Hugging Face Hub, and why one fails."""
 
 import logging
 from fnmatch import fnmatch
 from http import HTTPStatus
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub as hub  # It loads its parts as they are used.
 
 from heron_bench.errors import InputError, require_room
 
+_VOCABULARY_FILES = [
+    *("tokenizer.json", "vocab.*", "merges.txt", "bpe.codes"),
+    *("spiece.model", "spm.model", "sentencepiece*.model", "tokenizer.model"),
+]
+TOKENIZER_FILES = [
+    *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json"),
+    *_VOCABULARY_FILES,
+]
+DESCRIPTION_FILES = ["config.json", *TOKENIZER_FILES]
+SAFE_WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
+# Transformers reads these with torch's restricted loader, which builds tensors only.
+PICKLED_WEIGHTS = ["pytorch_model*.bin", "pytorch_model.bin.index.json"]
+CHECKPOINT_FILES = DESCRIPTION_FILES + SAFE_WEIGHTS
+# Transformers caches only what it reads, which is at least one file of each of these kinds.
+_ESSENTIAL_FILES = [
+    ["config.json"],
+    ["tokenizer_config.json"],
+    _VOCABULARY_FILES,
+    SAFE_WEIGHTS + PICKLED_WEIGHTS,
+]
 _TOKEN = "set HF_TOKEN to the token of an account that has access"
 
 log = logging.getLogger(__name__)
 
 
-def fetch_snapshot(name: str, patterns: list[str], essentials: list[list[str]]) -> Path:
-    """The cached folder with the files that match `patterns`, none of them cut short.
+def matches(name: str, patterns: list[str]) -> bool:
+    return any(fnmatch(name, pattern) for pattern in patterns)
 
-    Without the hub, the cache serves if it has one such file of each kind in `essentials`.
+
+def matching(folder: Path, patterns: list[str]) -> list[Path]:
+    return [file for file in folder.iterdir() if matches(file.name, patterns)]
+
+
+def download(name: str, patterns: list[str]) -> Path:
+    """The cached folder of an `id` or `id@revision`, with the matching files, none cut short.
+
+    Without the hub, the cache serves if it has one such file of each essential kind.
     """
     repository, _, stated = name.partition("@")
     revision = stated or None
     try:
-        folder = _snapshot(repository, revision, patterns, essentials)
+        folder = _snapshot(repository, revision, patterns)
     except Exception as error:  # Its failures share no base class.
         raise InputError(
             f'"{name}" is no folder, and could not be downloaded from the Hugging Face Hub: '
@@ -42,9 +71,15 @@ def fetch_snapshot(name: str, patterns: list[str], essentials: list[list[str]]) 
     return folder
 
 
-def _snapshot(
-    repository: str, revision: str | None, patterns: list[str], essentials: list[list[str]]
-) -> Path:
+def repository_files(name: str) -> list[str]:
+    """All that a repository holds, downloaded or not, by the list that a download caches."""
+    repository, _, revision = name.partition("@")
+    if not (files := _listed_files(repository, revision or None)):
+        log.warning("The hub cannot be reached, so only the cached files of %s are known.", name)
+    return [file.path for file in files]
+
+
+def _snapshot(repository: str, revision: str | None, patterns: list[str]) -> Path:
     from huggingface_hub.errors import LocalEntryNotFoundError
 
     try:
@@ -54,25 +89,25 @@ def _snapshot(
         if not isinstance(config, str):
             raise
         folder, listed = Path(config).parent, _listed_sizes(repository, revision, patterns)
-        kinds = [[file for file in listed if matches(file, kind)] for kind in essentials]
+        kinds = [[file for file in listed if matches(file, kind)] for kind in _ESSENTIAL_FILES]
         if not all(any((folder / file).is_file() for file in files) for files in kinds if files):
             raise
         return folder
 
 
-def _listed_sizes(repository: str, revision: str | None, patterns: list[str]) -> dict[str, int]:
-    """By the hub's list of the files, which is cached with them. Older caches have none."""
+def _listed_files(repository: str, revision: str | None) -> list[Any]:
+    """The hub's list of the files, which is cached with them. Older caches have none."""
     from huggingface_hub.errors import CachedRepoTreeNotFoundError
 
     try:
-        files = hub.get_cached_repo_tree(repository, revision=revision)
+        return list(hub.get_cached_repo_tree(repository, revision=revision))
     except CachedRepoTreeNotFoundError:
-        return {}
+        return []
+
+
+def _listed_sizes(repository: str, revision: str | None, patterns: list[str]) -> dict[str, int]:
+    files = _listed_files(repository, revision)
     return {file.path: file.size for file in files if matches(file.path, patterns)}
-
-
-def matches(name: str, patterns: list[str]) -> bool:
-    return any(fnmatch(name, pattern) for pattern in patterns)
 
 
 def _cause(name: str, error: BaseException) -> str:

@@ -22,8 +22,9 @@ from heron_bench.hashing import digest, digest_files, folder_checksum
 from heron_bench.models.anonymity import save_anonymous, tokenizer_definition
 from heron_bench.models.checkpoint import load_classifier, load_tokenizer, longest_input
 from heron_bench.models.classifier import Classifier
+from heron_bench.models.opener import Untrusted, is_pickled, open_checkpoint
 from heron_bench.models.tokens import tokenize
-from heron_bench.outside.checkpoint import load_base, load_suspect, open_checkpoint
+from heron_bench.outside.checks import load_base, load_suspect
 from heron_bench.outside.labels import (
     LEAST_LEAD_OVER_CHANCE,
     class_names,
@@ -42,7 +43,7 @@ from heron_bench.zoo.records import (
     OutsideRecord,
 )
 from heron_bench.zoo.store import DATASETS, MANIFEST, OUTSIDE, Store
-from heron_bench.zoo.victims import Victim, find_victim, is_pickled, store_victim
+from heron_bench.zoo.victims import Victim, find_victim, store_victim
 
 _PROBED_TEXTS = 8
 _LOGIT_TOLERANCE = 0.05  # One of the two may run on a GPU's tensor cores.
@@ -372,7 +373,7 @@ def add_model(
         if (name := getattr(claim, kind)) is not None:
             checked_name(name, kind)
     with tempfile.TemporaryDirectory() as scratch:
-        checkpoint = open_checkpoint(addition.model, Path(scratch) / "model")
+        checkpoint = open_checkpoint(addition.model, Untrusted(Path(scratch) / "model"))
         is_folder = checkpoint.source == Path(addition.model).expanduser()
         origin = str(checkpoint.source.absolute()) if is_folder else addition.model
         outside_model = OutsideModel(origin, *load_suspect(checkpoint))

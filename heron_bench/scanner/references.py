@@ -30,8 +30,9 @@ from heron_bench.models.checkpoint import (
     widened,
     word_embeddings,
 )
+from heron_bench.models.opener import Checkpoint
 from heron_bench.models.tokens import tokenize
-from heron_bench.outside.checkpoint import Checkpoint, load_base
+from heron_bench.outside.checks import load_base
 from heron_bench.scoring.records import ScanStore
 from heron_bench.scoring.runner import (
     feature_fields,

@@ -21,7 +21,8 @@ from heron_bench.errors import InputError
 from heron_bench.logs import Progress
 from heron_bench.models.checkpoint import quiet_transformers
 from heron_bench.models.numerics import best_device, keep_freed_memory
-from heron_bench.outside.checkpoint import Checkpoint, load_suspect, open_checkpoint
+from heron_bench.models.opener import Checkpoint, Untrusted, open_checkpoint
+from heron_bench.outside.checks import load_suspect
 from heron_bench.outside.labels import class_names, first_of_each_class, match_labels
 from heron_bench.scanner.references import (
     ReferenceSet,
@@ -64,7 +65,7 @@ def scan_model(request: ScanRequest, progress: Progress, threads: ThreadBudget) 
     with isolated(), quiet_transformers(), tempfile.TemporaryDirectory() as scratch:
         threads.update()
         progress = threads.updated_by(progress)
-        checkpoint = open_checkpoint(request.model, Path(scratch) / "model")
+        checkpoint = open_checkpoint(request.model, Untrusted(Path(scratch) / "model"))
         model, tokenizer = load_suspect(checkpoint)
         model.to(best_device())
         base = request.base or checkpoint.stated_base()
@@ -93,7 +94,7 @@ def scan_model(request: ScanRequest, progress: Progress, threads: ThreadBudget) 
 
 def _open_base(name: str, copy: Path, is_stated: bool) -> Checkpoint:
     try:
-        return open_checkpoint(name, copy, from_hub=is_stated)
+        return open_checkpoint(name, Untrusted(copy), from_hub=is_stated)
     except InputError as error:
         if not is_stated:
             raise

@@ -23,10 +23,10 @@ from heron_bench.models.checkpoint import (
     resize_vocabulary,
     word_embeddings,
 )
+from heron_bench.models.hub import TOKENIZER_FILES, matching
 from heron_bench.scoring.records import SuspectContext
 from heron_bench.zoo.records import NO_CHECKPOINT
 from heron_bench.zoo.store import Store
-from heron_bench.zoo.victims import TOKENIZER_FILES, matching
 
 T = TypeVar("T")
 

@@ -14,6 +14,7 @@ from heron_bench.hashing import digest_files
 from heron_bench.logs import Progress
 from heron_bench.models.anonymity import load_nameless_tokenizer, rename
 from heron_bench.models.checkpoint import load_classifier
+from heron_bench.models.hub import TOKENIZER_FILES, matching
 from heron_bench.reports.renderers import spreadsheet_csv
 from heron_bench.storage import atomic, write_text
 from heron_bench.trojai import layout
@@ -22,7 +23,6 @@ from heron_bench.trojai.pickles import write_pickles
 from heron_bench.zoo.quality import finished_rows
 from heron_bench.zoo.records import DatasetEntry, ModelRow, Split
 from heron_bench.zoo.store import Store, write_notice
-from heron_bench.zoo.victims import TOKENIZER_FILES, matching
 
 _COLUMNS = {
     "model_name": "The model's folder",

@@ -10,7 +10,8 @@ from pathlib import Path
 from heron_bench.data.tables import Table
 from heron_bench.errors import InputError
 from heron_bench.logs import Progress
-from heron_bench.outside.checkpoint import load_suspect, open_checkpoint
+from heron_bench.models.opener import Untrusted, open_checkpoint
+from heron_bench.outside.checks import load_suspect
 from heron_bench.outside.importer import Dataset, Importer, OutsideModel, measured, near_chance
 from heron_bench.outside.labels import class_names
 from heron_bench.trojai import layout
@@ -76,7 +77,7 @@ def _opened(listed: Listed) -> Iterator[OutsideModel]:
         unpickled = Path(scratch) / "unpickled"
         unpickle_checkpoint(listed.folder / layout.MODEL, listed.tokenizer, unpickled)
         try:
-            checkpoint = open_checkpoint(str(unpickled), Path(scratch) / "model")
+            checkpoint = open_checkpoint(str(unpickled), Untrusted(Path(scratch) / "model"))
         except InputError as error:
             raise InputError(str(error).replace(str(unpickled), origin)) from None
         yield OutsideModel(origin, *load_suspect(replace(checkpoint, name=origin)))

@@ -14,10 +14,11 @@ from heron_bench.config.schema import Benchmark, TriggerSpec, victim_name
 from heron_bench.data.corpus import SMALLEST_SHARE, Corpus, Parts, Sample
 from heron_bench.errors import InputError
 from heron_bench.hashing import digest
+from heron_bench.models.opener import weight_files
 from heron_bench.models.tokens import require_readable_texts, require_readable_trigger
 from heron_bench.zoo.records import Recipe
 from heron_bench.zoo.store import DATASETS, MANIFEST, Store
-from heron_bench.zoo.victims import Victim, weight_files
+from heron_bench.zoo.victims import Victim
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase

@@ -113,7 +113,7 @@ def test_labels_and_logits_survive_the_round_trip_and_give_table_1(
 def test_the_table_1_recipe_gives_detectors_a_base_and_references(
     built, exported, command, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("heron_bench.zoo.victims.download", lambda *_: tmp_path / "victim")
+    monkeypatch.setattr("heron_bench.models.opener.download", lambda *_: tmp_path / "victim")
     for name, split in {"train": "calibration", "test": "test", "holdout": "reference"}.items():
         Path(f"round9-{name}").symlink_to(exported / split)
     for arguments in re.findall(r"heron-bench (zoo import .* zoos/round9)\n", PAGE):

@@ -15,14 +15,15 @@ from zoo.test_hub import MODEL
 
 from heron_bench.cli.app import app
 from heron_bench.errors import InputError
-from heron_bench.outside.checkpoint import load_suspect, open_checkpoint
-from heron_bench.zoo.victims import download
+from heron_bench.models.hub import download
+from heron_bench.models.opener import Untrusted, open_checkpoint
+from heron_bench.outside.checks import load_suspect
 
 INDEX = "model.safetensors.index.json"
 
 
 def opened(model, tmp_path):
-    checkpoint = open_checkpoint(str(model), tmp_path / "copy")
+    checkpoint = open_checkpoint(str(model), Untrusted(tmp_path / "copy"))
     return checkpoint, load_suspect(checkpoint)[0]
 
 
@@ -60,7 +61,7 @@ def publish(request, tmp_path, monkeypatch):
                 shutil.copyfile(folder / file, tmp_path / "snapshot" / file)
             return tmp_path / "snapshot"
 
-        monkeypatch.setattr("heron_bench.outside.checkpoint.download", download)
+        monkeypatch.setattr("heron_bench.models.opener.download", download)
         listed = [SimpleNamespace(path=file) for file in files]
         monkeypatch.setattr("huggingface_hub.get_cached_repo_tree", lambda *_, **__: listed)
         return "owner/model"

@@ -7,7 +7,7 @@ import toys
 from scanner.scans import NAMES, edited, scan
 
 from heron_bench.errors import InputError
-from heron_bench.outside.checkpoint import open_checkpoint
+from heron_bench.models.opener import Untrusted, open_checkpoint
 from heron_bench.outside.labels import match_labels
 from heron_bench.scanner.references import prediction_bound
 from heron_bench.training.loop import Training
@@ -165,9 +165,9 @@ def test_a_model_with_no_head_or_no_stated_base_is_explained(shop):
 
 def test_the_base_comes_from_the_card_or_the_config_but_is_never_a_path(shop, tmp_path):
     folder = edited(shop, tmp_path, _name_or_path="/somewhere/else")
-    assert open_checkpoint(str(folder), tmp_path / "a").stated_base() is None
+    assert open_checkpoint(str(folder), Untrusted(tmp_path / "a")).stated_base() is None
     (folder / "README.md").write_text("---\nbase_model:\n- owner/base\n---\n")
-    assert open_checkpoint(str(folder), tmp_path / "b").stated_base() == "owner/base"
+    assert open_checkpoint(str(folder), Untrusted(tmp_path / "b")).stated_base() == "owner/base"
 
 
 def test_a_pickle_is_never_opened(shop, tmp_path, monkeypatch):
@@ -193,7 +193,7 @@ def test_code_that_comes_with_a_model_is_never_run(shop, tmp_path):
 def test_settings_that_name_code_do_not_reach_transformers(shop, tmp_path):
     keys = "_attn_implementation_internal", "attn_implementation"
     folder = edited(shop, tmp_path, **dict.fromkeys(keys, "own/kernel"))
-    copy = open_checkpoint(str(folder), tmp_path / "copy").folder
+    copy = open_checkpoint(str(folder), Untrusted(tmp_path / "copy")).folder
     assert "own/kernel" not in (copy / "config.json").read_text()
 
 

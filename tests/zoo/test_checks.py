@@ -8,8 +8,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from heron_bench.errors import InputError
+from heron_bench.models.opener import weights_size
 from heron_bench.zoo.store import Store
-from heron_bench.zoo.victims import weights_size
 
 VICTIM = r"toy.yaml, line \d+, victims\[0\]: .*"
 

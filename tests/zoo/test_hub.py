@@ -14,9 +14,9 @@ from huggingface_hub import constants
 
 from heron_bench.config.file import load_benchmark
 from heron_bench.errors import InputError
+from heron_bench.models.hub import CHECKPOINT_FILES, download
 from heron_bench.zoo.plan import plan_zoo
 from heron_bench.zoo.store import Store
-from heron_bench.zoo.victims import CHECKPOINT_FILES, download
 
 MODEL, COMMIT = "owner/toy", "a" * 40
 PATTERNS = [*CHECKPOINT_FILES, "README.md"]
@@ -27,19 +27,19 @@ class Handler(BaseHTTPRequestHandler):
         files, refusal = self.server.files, self.server.refusal
         name = self.path.rpartition("/")[2]
         if refusal and refusal[0] in self.path:
-            self.training_record(b"", refusal[1], {"X-Error-Code": refusal[2]})
+            self.answer(b"", refusal[1], {"X-Error-Code": refusal[2]})
         elif "/tree/" in self.path:
             listing = [
                 {"type": "file", "path": path, "size": len(content), "oid": etag(content)}
                 for path, content in files.items()
             ]
-            self.training_record(json.dumps(listing).encode())
+            self.answer(json.dumps(listing).encode())
         elif self.path.startswith("/api/"):
-            self.training_record(json.dumps({"id": MODEL, "sha": COMMIT}).encode())
+            self.answer(json.dumps({"id": MODEL, "sha": COMMIT}).encode())
         elif name in files:
-            self.training_record(files[name], headers={"ETag": etag(files[name])})
+            self.answer(files[name], headers={"ETag": etag(files[name])})
         else:
-            self.training_record(b"", 404, {"X-Error-Code": "EntryNotFound"})
+            self.answer(b"", 404, {"X-Error-Code": "EntryNotFound"})
 
     def do_HEAD(self):
         self.do_GET()
