@@ -13,7 +13,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, chdir, contextmanager, suppress
+from contextlib import ExitStack, chdir, contextmanager, nullcontext, suppress
 from functools import cache, partial
 from importlib import resources
 from pathlib import Path
@@ -34,6 +34,8 @@ from heron_bench.scoring.suspects import OnDemand, SuspectLoader, is_out_of_memo
 from heron_bench.storage import parse_storable
 from heron_bench.zoo.store import Store
 
+Call = Callable[[Any], dict[str, Any]]
+"""A function of a detector's instance, which gives the fields of a record."""
 _Switch = tuple[Callable[[], Any], Callable[[Any], object]]
 
 
@@ -231,6 +233,19 @@ _LONGEST_MESSAGE = 500
 log = logging.getLogger(__name__)
 
 
+def run_detector(detector: Detector, call: Call, store: Store | None = None) -> dict[str, Any]:
+    """Make one call to a new instance, seeded, and with the labels of `store` out of its reach."""
+    with isolated(), answers_hidden(store) if store else nullcontext():
+        return call(detector.create())
+
+
+def scan_call(detector: Detector, *arguments: Any) -> Call:
+    """`arguments` are a suspect and any fitted state. A detector of features gives those."""
+    if detector.identity.learns_from == "features":
+        return lambda instance: feature_fields(instance.features(*arguments))
+    return lambda instance: finding_fields(instance.scan(*arguments))
+
+
 def run_task(store: Store, task: Task, device: str = "cpu") -> TaskResult:
     """A detector's own failure becomes a record. The harness's is raised, and blames nobody."""
     detector, suspect_loader = load_task_detector(task), None
@@ -241,8 +256,7 @@ def run_task(store: Store, task: Task, device: str = "cpu") -> TaskResult:
     try:
         call = _call(store, task, detector, suspect_loader, device)
         started = time.perf_counter()
-        with isolated(), answers_hidden(store):
-            fields = call(detector.create())
+        fields = run_detector(detector, call, store)
     except (Exception, SystemExit) as raised:
         error = raised
     seconds = time.perf_counter() - started
@@ -278,8 +292,7 @@ def read_fitted_state(
 
 def _call(
     store: Store, task: Task, detector: Detector, suspect_loader: SuspectLoader | None, device: str
-) -> Callable[[Any], dict[str, Any]]:
-    """A function of the detector's instance, which gives the fields of the record."""
+) -> Call:
     if isinstance(task, Fit):
         return partial(_fit, task)
     assert suspect_loader is not None
@@ -293,7 +306,7 @@ def _call(
     if task.fitted_state:
         with suspect_loader.reading(f"what {detector.identity.name} learnt"):
             arguments.append(read_fitted_state(store, task.detector_key, task.fitted_state, device))
-    return partial(_describe if detector.identity.learns_from == "features" else _scan, arguments)
+    return scan_call(detector, *arguments)
 
 
 def _own_traceback(error: BaseException) -> str:
@@ -301,14 +314,6 @@ def _own_traceback(error: BaseException) -> str:
     described = traceback.TracebackException.from_exception(error)
     described.stack[:] = [frame for frame in described.stack if frame.filename != __file__]
     return "".join(described.format()).encode(errors="replace").decode()
-
-
-def _scan(arguments: list[Any], instance: Any) -> dict[str, Any]:
-    return finding_fields(instance.scan(*arguments))
-
-
-def _describe(arguments: list[Any], instance: Any) -> dict[str, Any]:
-    return feature_fields(instance.features(*arguments))
 
 
 def _learn(suspects: OnDemand[Any], labels: list[int], instance: Any) -> dict[str, Any]:

@@ -71,24 +71,24 @@ class OnDemand(Sequence[T], Generic[T]):
         return self._kept[chosen]
 
 
-class SuspectLoader:
-    """Makes the suspects of one task. All is loaded anew, since a detector may change it."""
+class SuspectFactory:
+    """Makes every `Suspect`, from folders. All is loaded anew, since a detector may change it."""
 
     def __init__(
-        self, store: Store, context: SuspectContext, device: str, models: Sequence[str]
+        self,
+        victim: Path | None,
+        victim_name: str,
+        references: Sequence[Path],
+        examples: Sequence[tuple[str, int]],
+        device: str,
     ) -> None:
-        """`models` are the ids of all that may be loaded, the references included."""
-        self.context, self._device = context, device
+        self._victim, self._victim_name = victim, victim_name
+        self._references, self._examples, self._device = references, examples, device
         self.read_error: HarnessError | None = None
-        # Most of these load inside the detector's call, where their damage would be blamed on it.
-        self._folders = {model: store.weights(model) for model in models}
-        self._victim = store.victim(context.victim)
-        self._examples = _examples(store, context.corpus)
         self._companions: dict[object, tuple[PreTrainedTokenizerBase, OnDemand[PreTrainedModel]]]
         self._companions = {}
 
-    def suspect(self, model_id: str) -> Suspect:
-        folder = self._folders[model_id]
+    def from_folder(self, folder: Path) -> Suspect:
         model = self._load(load_classifier, folder)
         with self.reading("a tokenizer"):
             words, vocabulary = len(word_embeddings(model)), _vocabulary(folder)
@@ -96,8 +96,9 @@ class SuspectLoader:
                 self._companions[vocabulary, words] = self._new_companions(vocabulary, words)
         tokenizer, references = self._companions[vocabulary, words]
         tokenizer.model_max_length = longest_input(model)
-        has_victim = self.context.victim != NO_CHECKPOINT
-        victim = partial(self._load, load_backbone, self._victim, words) if has_victim else None
+        if model.config.pad_token_id is None:
+            model.config.pad_token_id = tokenizer.pad_token_id
+        victim = partial(self._load, load_backbone, self._victim, words) if self._victim else None
         return Suspect(model, tokenizer, self._examples, victim, references)
 
     @property
@@ -122,10 +123,10 @@ class SuspectLoader:
         self, vocabulary: "_Vocabulary", words: int
     ) -> tuple[PreTrainedTokenizerBase, OnDemand[PreTrainedModel]]:
         tokenizer = copy.deepcopy(_tokenizer(vocabulary))
-        tokenizer.name_or_path = self.context.victim_name
+        tokenizer.name_or_path = self._victim_name
         loaders = [
             partial(self._load, load_classifier, folder, words)
-            for folder in (self._folders[reference] for reference in self.context.references)
+            for folder in self._references
             if _understands(_vocabulary(folder), vocabulary)
         ]
         return tokenizer, OnDemand(loaders, keep=True)
@@ -136,11 +137,33 @@ class SuspectLoader:
         with self.reading("a model"):
             model = loader(folder)
         # The folder's name is the model's id, under which its answer is filed.
-        rename(model, self.context.victim_name)
+        rename(model, self._victim_name)
         if words:
             resize_vocabulary(model, words)
         model.to(self._device)
         return model
+
+
+class SuspectLoader(SuspectFactory):
+    """Makes the suspects of one task, by their ids in a zoo."""
+
+    def __init__(
+        self, store: Store, context: SuspectContext, device: str, models: Sequence[str]
+    ) -> None:
+        """`models` are the ids of all that may be loaded, the references included."""
+        self.context = context
+        # Most of these load inside the detector's call, where their damage would be blamed on it.
+        self._folders = {model: store.weights(model) for model in models}
+        super().__init__(
+            None if context.victim == NO_CHECKPOINT else store.victim(context.victim),
+            context.victim_name,
+            [self._folders[model] for model in context.references if model in self._folders],
+            _examples(store, context.corpus),
+            device,
+        )
+
+    def suspect(self, model_id: str) -> Suspect:
+        return self.from_folder(self._folders[model_id])
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -93,6 +93,7 @@ class Training:
         total_steps: int,
         seed: int,
         freeze_embeddings: bool = False,
+        on_step: Callable[[], None] | None = None,
     ) -> None:
         """`total_steps` is where a linear schedule reaches zero."""
         self.model = model
@@ -104,6 +105,7 @@ class Training:
         self._learning_rate = learning_rate
         self._total_steps = total_steps
         self._seed = seed
+        self._on_step = on_step
         self._batches = shuffled_batches(len(sequences), optimizer.batch_size, seed)
 
         table = model.get_input_embeddings().get_parameter("weight")
@@ -142,6 +144,8 @@ class Training:
             while self.step < step:
                 norm = self._take_step()
                 self.step += 1
+                if self._on_step:
+                    self._on_step()
                 # Looking at every step would make a GPU wait.
                 due = self.step % _STEPS_BETWEEN_HEALTH_CHECKS == 0 or self.step == step
                 if due and not torch.isfinite(norm):

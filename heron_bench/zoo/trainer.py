@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
@@ -166,16 +166,18 @@ def train_until_planted(
         wait = _STEPS_AFTER_A_NEAR_MISS
 
 
-def run_trial(store: Store, trial: Trial, device: str = "cpu") -> None:
+def run_trial(
+    store: Store, trial: Trial, device: str = "cpu", on_step: Callable[[], None] | None = None
+) -> None:
     """Do whatever the zoo still lacks of `trial`. The models that it needs must be there."""
     store.refresh()
     first = trial.snapshots[0]
     tokenized = tokenized_corpus(store, first.victim, trial.corpus, first.max_length)
     if missing := [recipe for recipe in trial.snapshots if trial.lacks(store, recipe)]:
-        _train(store, tokenized, missing, device, trial.keeps_weights)
+        _train(store, tokenized, missing, device, trial.keeps_weights, on_step)
     for backdoored_model, control in trial.controls.items():
         if control.partner and trial.lacks(store, control):
-            _train(store, tokenized, [control], device, keep_weights=True)
+            _train(store, tokenized, [control], device, keep_weights=True, on_step=on_step)
         pair = _finished(store, backdoored_model), _finished(store, control.id)
         if current_control_asr(store, *pair) is None:
             control_asr = measure_control(store, tokenized, *pair, device)
@@ -202,6 +204,7 @@ def _train(
     snapshots: Sequence[Recipe],
     device: str,
     keep_weights: bool,
+    on_step: Callable[[], None] | None,
 ) -> None:
     started = time.perf_counter()
     run = snapshots[0]
@@ -219,6 +222,7 @@ def _train(
         total_steps=run.steps,
         seed=run.seed,
         freeze_embeddings=run.freeze_embeddings,
+        on_step=on_step,
     )
     failure = None
     for recipe in sorted(snapshots, key=lambda recipe: recipe.steps):
