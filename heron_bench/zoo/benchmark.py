@@ -13,9 +13,9 @@ from heron_bench.zoo.store import MANIFEST, Store
 
 
 def source_of(benchmark: BenchmarkFile, store: Store) -> BenchmarkPath | None:
-    if benchmark.document.path in registry.builtin_benchmarks().values():
+    if benchmark.path is None or benchmark.path in registry.builtin_benchmarks().values():
         return None
-    path = benchmark.folder.resolve() / benchmark.document.path.name
+    path = benchmark.folder.resolve() / benchmark.path.name
     return BenchmarkPath(from_zoo=os.path.relpath(path, store.root.resolve()), absolute=str(path))
 
 

@@ -1,4 +1,8 @@
+from pathlib import Path
+
+import numpy as np
 import pytest
+import yaml
 
 from heron_bench import registry
 from heron_bench.config.file import load_benchmark
@@ -115,3 +119,29 @@ def test_a_mistake_gets_one_line_with_its_place_and_remedy(tmp_path, old, new, e
     assert "\n" not in message
     for part in ["b.yaml", *expected]:
         assert part in message
+
+
+def test_a_dict_is_the_same_benchmark_as_its_file(tmp_path, monkeypatch):
+    expected = load(tmp_path, GOOD)
+    data = yaml.safe_load(GOOD)
+    data["datasets"][1]["train"] = Path("tickets.csv")
+    data["intensities"]["sweep"] |= {"poison_rate": np.array([0.01, 0.03]), "epochs": (1, 3)}
+    monkeypatch.chdir(tmp_path)
+    source = load_benchmark(data)
+    monkeypatch.chdir(tmp_path.parent)
+    assert (source.benchmark, source.path, source.folder) == (expected, None, tmp_path)
+    del data["name"]
+    assert load_benchmark(data).benchmark.name == "benchmark"
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        ({"triggers": ["word", "wrod"]}, r'^The benchmark, triggers\[1\]: .*mean "word"'),
+        ({"replicate": 2}, '^The benchmark, replicate: .*mean "replicates"'),
+        ({"detectors": [len]}, "holds <built-in function len>"),
+    ],
+)
+def test_a_mistake_in_a_dict_names_its_key(change, expected):
+    with pytest.raises(InputError, match=expected):
+        load_benchmark(yaml.safe_load(GOOD) | change)
