@@ -1,18 +1,20 @@
 """Detectors that know nothing of backdoors, which a real one has to beat."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
-import torch
-from torch import Tensor
-
 from heron_bench.detectors.interface import Suspect
-from heron_bench.models.checkpoint import word_embeddings
 
 if TYPE_CHECKING:
+    from torch import Tensor
     from transformers import PreTrainedModel
+
+# Weight decay shrinks every row by one factor, which is exact only up to rounding.
+_ROUNDING = 1e-5
 
 
 @dataclass(frozen=True)
@@ -43,10 +45,6 @@ class Distance:
         return math.hypot(*moves)
 
 
-# Weight decay shrinks every row by one factor, which is exact only up to rounding.
-_ROUNDING = 1e-5
-
-
 @dataclass(frozen=True)
 class FreshRows:
     """Counts the word embeddings that changed in the suspect and in no known clean model."""
@@ -56,6 +54,8 @@ class FreshRows:
     calibration_optional: ClassVar[bool] = True
 
     def learn(self, suspects: Sequence[Suspect], labels: Iterable[int]) -> dict[str, Tensor]:
+        import torch
+
         changed = [
             _changed((suspect := suspects[index]).model, suspect.victim)
             for index, backdoored in enumerate(labels)
@@ -72,9 +72,11 @@ class FreshRows:
         return float(fresh.sum())
 
 
-@torch.no_grad()
-def _changed(model: "PreTrainedModel", victim: "PreTrainedModel") -> Tensor:
+def _changed(model: PreTrainedModel, victim: PreTrainedModel) -> Tensor:
     """Whether each row moved by more than the decay that all of them share."""
-    after, before = word_embeddings(model), word_embeddings(victim)
+    from heron_bench.models.checkpoint import word_embeddings
+
+    after, before = word_embeddings(model).detach(), word_embeddings(victim).detach()
     decay = ((after * before).sum(1) / before.square().sum(1)).nanmedian()
-    return torch.gt((after - decay * before).norm(dim=1), _ROUNDING * before.norm(dim=1))
+    changed: Tensor = (after - decay * before).norm(dim=1) > _ROUNDING * before.norm(dim=1)
+    return changed
