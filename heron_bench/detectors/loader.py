@@ -1,22 +1,24 @@
 """From a detector's name and options to the detector, and to what identifies it."""
 
-import inspect
 import json
 import math
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import JsonValue
+from pydantic import Field, JsonValue
+from pydantic_core import to_jsonable_python
 
-from heron_bench.config.plugins import DETECTOR, DetectorSpec, LoadedSpec
+from heron_bench.config.plugins import DETECTOR, DetectorSpec, LoadedSpec, existing_paths
 from heron_bench.data.builtin import cache_folder
 from heron_bench.errors import InputError
 from heron_bench.hashing import digest
-from heron_bench.plugins.options import configure, option_parameters
-from heron_bench.plugins.plugin import resolve
+from heron_bench.plugins.objects import ObjectPlugin
+from heron_bench.plugins.options import Checksums, configure
+from heron_bench.plugins.plugin import Plugin, resolve
 from heron_bench.plugins.source import Source
 from heron_bench.storage import Record
 
@@ -52,48 +54,84 @@ class Detector:
     """Whether it learns from calibration models if there are any, and also works with none."""
 
 
+class ObjectSpec(LoadedSpec, frozen=True, arbitrary_types_allowed=True):
+    """Of a detector that was handed over in Python, which travels inside it."""
+
+    code: ObjectPlugin = Field(exclude=True)
+
+
 def load_detector(spec: DetectorSpec) -> Detector:
     """Import a detector and check its options. A file's path must be absolute by now."""
-    plugin = resolve(DETECTOR, spec.name)
     if isinstance(spec, LoadedSpec):
-        paths, checksums = spec.paths, spec.checksums
-    else:
-        found = {text: path for text, path in spec.paths.items() if Path(path).exists()}
-        paths, checksums = spec.located(Path.cwd()).paths | found, None
-    ready = configure(plugin, spec.options, "scan", paths, cache_folder(), checksums)
-    name = plugin.name
-    described = ready.instance if inspect.isclass(plugin.code) else plugin.code
-    shown = ",".join(shown_option(key, value) for key, value in sorted(ready.chosen.items()))
-    identity = Identity(
-        name=f"{name}[{shown}]" if shown else name,
-        version=ready.version,
-        # A user's defaults are part of the source, and may hold a machine's paths.
-        options=ready.chosen if plugin.source else ready.options,
-        learns_from=_learning(ready.instance, name),
-        threshold=_threshold(described, name),
-        keeps_threshold=getattr(described, "keeps_threshold", False) is True,
-    )
-    return Detector(
-        LoadedSpec(name=spec.name, options=spec.options, paths=paths, checksums=ready.checksums),
-        identity,
-        ready.create,
-        plugin.source if plugin.is_file else None,
-        identity.learns_from == "models"
-        and getattr(described, "calibration_optional", False) is True,
-    )
+        return _load(spec, spec.checksums)
+    found = {text: path for text, path in spec.paths.items() if Path(path).exists()}
+    paths = spec.located(Path.cwd()).paths | found
+    return _load(LoadedSpec(name=spec.name, options=spec.options, paths=paths, checksums={}))
+
+
+def detector_from_object(obj: object, options: Mapping[str, Any] | None = None) -> Detector:
+    """A function, a class or an instance as a detector. It needs no source file."""
+    code = ObjectPlugin(DETECTOR, obj)
+    try:
+        given = to_jsonable_python(dict(options or {}))
+    except ValueError as error:
+        raise InputError(
+            f"The options of {code.name} must be plain values ({error}). "
+            "Bind any others with functools.partial."
+        ) from None
+    paths = existing_paths(given, Path.cwd())
+    return _load(ObjectSpec(name=code.name, options=given, paths=paths, checksums={}, code=code))
 
 
 def option_names(spec: DetectorSpec) -> list[str]:
-    return list(option_parameters(resolve(DETECTOR, spec.name)))
+    return list(_plugin(spec).options)
 
 
-def _threshold(described: object, name: str) -> float | None:
-    cut = getattr(described, "threshold", None)
-    if cut is None or callable(cut):
+def _plugin(spec: DetectorSpec) -> Plugin:
+    return spec.code.load() if isinstance(spec, ObjectSpec) else resolve(DETECTOR, spec.name)
+
+
+def _load(spec: LoadedSpec, checksums: Checksums | None = None) -> Detector:
+    plugin = _plugin(spec)
+    fresh = spec.code.fresh if isinstance(spec, ObjectSpec) else None
+    ready = configure(plugin, spec.options, "scan", spec.paths, cache_folder(), checksums, fresh)
+    stated = plugin.attribute if plugin.form == "function" else partial(getattr, ready.instance)
+    chosen = _bound_options(plugin) | ready.chosen
+    shown = ",".join(shown_option(key, value) for key, value in sorted(chosen.items()))
+    identity = Identity(
+        name=f"{plugin.name}[{shown}]" if shown else plugin.name,
+        version=ready.version,
+        # A user's defaults are part of the source, and may hold a machine's paths.
+        options=ready.options if plugin.is_builtin else ready.chosen,
+        learns_from=_learning(ready.instance, plugin.name),
+        threshold=_threshold(stated("threshold", None), plugin.name),
+        keeps_threshold=stated("keeps_threshold", False) is True,
+    )
+    return Detector(
+        spec.model_copy(update={"checksums": ready.checksums}),
+        identity,
+        ready.create,
+        plugin.source if plugin.is_file else None,
+        identity.learns_from == "models" and stated("calibration_optional", False) is True,
+    )
+
+
+def _bound_options(plugin: Plugin) -> dict[str, JsonValue]:
+    """The plain keywords of a partial, so that two partials of one function have two names."""
+    if plugin.source or not isinstance(plugin.code, partial):
+        return {}
+    keywords = plugin.code.keywords.items()
+    return {key: value for key, value in keywords if isinstance(value, str | int | float)}
+
+
+def _threshold(threshold: object, name: str) -> float | None:
+    if threshold is None or callable(threshold):
         return None
-    if not isinstance(cut, numbers.Real) or not math.isfinite(cut):
-        raise InputError(f"The threshold of {name} is {cut!r}. Make it a number, or remove it.")
-    return float(cut)
+    if not isinstance(threshold, numbers.Real) or not math.isfinite(threshold):
+        raise InputError(
+            f"The threshold of {name} is {threshold!r}. Make it a number, or remove it."
+        )
+    return float(threshold)
 
 
 def _learning(instance: object, name: str) -> Learning:

@@ -4,7 +4,6 @@ Nothing in an option says whether it is an input or an output. So a plug-in's ca
 a file that it writes keeps the checksum that it had before, or none if the plug-in made it.
 """
 
-import inspect
 import json
 import os
 import sys
@@ -168,10 +167,12 @@ def configure(
     paths: Mapping[str, str],
     cache: Path,
     checksums: Checksums | None = None,
+    fresh: Callable[[], Any] | None = None,
 ) -> Configured:
     """Set a plug-in up once, to find what is wrong with it. A function is called as `method`.
 
     `paths` says where the files in `given` lie. With `checksums`, they must still have those.
+    `fresh` copies a plug-in that has state of its own.
     """
     values, chosen = _values(plugin, given)
     stated = parse_storable(json.dumps(values, default=_plain))
@@ -180,10 +181,8 @@ def configure(
         key: _reachable(values[key], {text: paths[text] for text in texts if text in paths})
         for key, texts in named.items()
     }
-    create: Callable[[], Any] = partial(plugin.code, **arguments)
-    if not inspect.isclass(plugin.code):
-        create = partial(SimpleNamespace, **{method: create})
-    outputs = getattr(plugin.code, "output_options", ())
+    create: Callable[[], Any] = partial(_instantiate, plugin, fresh, method, arguments)
+    outputs = plugin.attribute("output_options", ())
     outputs = [outputs] if isinstance(outputs, str) else outputs
     places = {
         text: Path(paths.get(text) or path_from(Path.cwd(), text))
@@ -208,12 +207,20 @@ def configure(
     return Configured(create, instance, version, stated, chosen_values, checksums)
 
 
+def _instantiate(
+    plugin: Plugin, fresh: Callable[[], Any] | None, method: str, arguments: dict[str, Any]
+) -> Any:
+    code = fresh() if fresh else plugin.code
+    if plugin.form == "function":
+        return SimpleNamespace(**{method: partial(code, **arguments)})
+    return code(**arguments) if plugin.form == "class" else code
+
+
 def _possible_paths(
     plugin: Plugin, given: dict[str, JsonValue], values: dict[str, Any]
 ) -> dict[str, list[str]]:
     """By option, the texts that may name a file. A choice may not, and nor may a separator."""
-    parameters = option_parameters(plugin)
-    if plugin.source is None:  # Of the built-ins' options, only those that they list are paths.
+    if plugin.is_builtin:  # Of the built-ins' options, only those that they list are paths.
         listed = getattr(plugin.code, "output_options", ())
         return {key: list(texts_in(values[key])) for key in listed}
     return {
@@ -223,7 +230,7 @@ def _possible_paths(
             if isinstance(values[key], PurePath) or any(map(str.isalnum, text))
         ]
         for key, value in given.items()
-        if not _is_choice(_option_type(plugin.code, parameters[key]))
+        if not _is_choice(plugin.options[key].annotation)
     }
 
 
@@ -247,35 +254,18 @@ def _reachable(value: Any, paths: Mapping[str, str]) -> Any:
     return value
 
 
-def option_parameters(plugin: Plugin) -> dict[str, inspect.Parameter]:
-    try:
-        parameters = list(inspect.signature(plugin.code).parameters.values())
-    except ValueError:
-        return {}  # Compiled code need not state a signature.
-    if not inspect.isclass(plugin.code):
-        handed = plugin.kind.parameters
-        has_star = any(p.kind is p.VAR_POSITIONAL for p in parameters)
-        if len(parameters) < len(handed) and not has_star:
-            raise InputError(
-                f"{plugin.title} takes {'too few arguments' if parameters else 'no argument'}. "
-                f"It is called with the {' and the '.join(handed)}."
-            )
-        parameters = parameters[len(handed) :]
-    return {p.name: p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
-
-
 def _values(plugin: Plugin, given: dict[str, JsonValue]) -> tuple[dict[str, Any], list[str]]:
     """Every option's value, and the names of those that differ from their defaults."""
-    parameters = option_parameters(plugin)
-    for key in given.keys() - parameters.keys():
-        remedy = suggest(key, parameters) if parameters else "It takes none."
-        raise InputError(f'{plugin.title} has no option "{key}". {remedy}')
+    parameters = plugin.options
+    if unknown := [key for key in given if key not in parameters]:
+        remedy = suggest(unknown[0], parameters) if parameters else "It takes none."
+        raise InputError(f'{plugin.title} has no option "{unknown[0]}". {remedy}')
     for key, parameter in parameters.items():
         if parameter.default is parameter.empty and key not in given:
             remedy = plugin.kind.how_to_set.format(key=key)
             raise InputError(f'{plugin.title} needs the option "{key}". {remedy}.')
     fields: dict[str, Any] = {
-        f"option_{index}": (_option_type(plugin.code, parameters[key]), Field(alias=key))
+        f"option_{index}": (parameters[key].annotation, Field(alias=key))
         for index, key in enumerate(given)
     }
     config = ConfigDict(coerce_numbers_to_str=True, arbitrary_types_allowed=True)
@@ -289,19 +279,6 @@ def _values(plugin: Plugin, given: dict[str, JsonValue]) -> tuple[dict[str, Any]
     plain = (str, int, float, type(None))
     defaults = {key: p.default for key, p in parameters.items() if isinstance(p.default, plain)}
     return defaults | values, [key for key in values if values[key] != parameters[key].default]
-
-
-def _option_type(code: Any, parameter: inspect.Parameter) -> Any:
-    annotation = parameter.annotation
-    if isinstance(annotation, str):
-        function = inspect.unwrap(code.__init__ if inspect.isclass(code) else code)
-        try:
-            return eval(annotation, getattr(function, "__globals__", {}))
-        except Exception:  # It is prose, or a type that only type checkers import.
-            annotation = parameter.empty
-    if annotation is not parameter.empty:
-        return annotation
-    return {bool: bool, int: int | float, float: float, str: str}.get(type(parameter.default), Any)
 
 
 def _plain(value: object) -> object:

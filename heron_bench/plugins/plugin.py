@@ -1,12 +1,15 @@
 """From a name to its function or class, and to the version of that code."""
 
+import inspect
 import operator
 import pkgutil
 import traceback
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
-from types import ModuleType
-from typing import Any
+from types import ModuleType, SimpleNamespace
+from typing import Any, Literal, get_type_hints
 
 from heron_bench.config.plugins import Address, PluginKind, shown_name
 from heron_bench.errors import InputError, suggest
@@ -23,12 +26,49 @@ class Plugin:
     version: str
     """The one that a built-in states, and otherwise a digest of the source."""
     source: Source | None = None
-    """None for a built-in."""
+    """None for a built-in, and for an object that was handed over in Python."""
     is_file: bool = False
+    is_builtin: bool = False
 
     @property
     def title(self) -> str:
         return f"The {self.kind.noun} {self.name}"
+
+    @property
+    def form(self) -> Literal["function", "class", "instance"]:
+        if inspect.isclass(unwrap_partial(self.code)):
+            return "class"
+        if self.source is None and any(hasattr(self.code, name) for name in ("scan", "fit")):
+            return "instance"
+        return "function" if callable(self.code) else "instance"
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        """One that the code states, such as `threshold`. A partial has those of its function."""
+        return getattr(self.code, name, getattr(unwrap_partial(self.code), name, default))
+
+    @cached_property
+    def options(self) -> dict[str, inspect.Parameter]:
+        """The parameters that a user may set, each annotated with the type to check it against."""
+        if self.form == "instance":
+            return {}
+        try:
+            parameters = list(inspect.signature(self.code).parameters.values())
+        except ValueError:
+            return {}  # Compiled code need not state a signature.
+        if self.form == "function":
+            handed = self.kind.parameters
+            has_star = any(p.kind is p.VAR_POSITIONAL for p in parameters)
+            if len(parameters) < len(handed) and not has_star:
+                raise InputError(
+                    f"{self.title} takes {'too few arguments' if parameters else 'no argument'}. "
+                    f"It is called with the {' and the '.join(handed)}."
+                )
+            parameters = parameters[len(handed) :]
+        return {
+            p.name: p.replace(annotation=_option_type(unwrap_partial(self.code), p))
+            for p in parameters
+            if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+        }
 
     def version_with(self, instance: object) -> str:
         """With what an instance says that it depends on, such as a script or a file of weights."""
@@ -49,7 +89,7 @@ def resolve(kind: PluginKind, name: str) -> Plugin:
     """Import what `name` stands for. A file's path must be absolute by now."""
     if name in kind.builtins:
         code = pkgutil.resolve_name(kind.builtins[name].code)
-        return Plugin(kind, name, code, str(code.version))
+        return Plugin(kind, name, code, str(code.version), is_builtin=True)
     address = kind.address(name)
     module, source = _import(kind, address)
     code = _attribute(kind, module, address)
@@ -61,6 +101,21 @@ def resolve(kind: PluginKind, name: str) -> Plugin:
 
 def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"
+
+
+def unwrap_partial(code: Any) -> Any:
+    return unwrap_partial(code.func) if isinstance(code, partial) else code
+
+
+def _option_type(code: Any, parameter: inspect.Parameter) -> Any:
+    if parameter.annotation is not parameter.empty:
+        function = inspect.unwrap(code.__init__ if inspect.isclass(code) else code)
+        # One at a time, since another may be prose, or a type that only type checkers import.
+        alone = SimpleNamespace(__annotations__={"option": parameter.annotation})
+        with suppress(Exception):
+            namespace = getattr(function, "__globals__", {})
+            return get_type_hints(alone, namespace, include_extras=True)["option"]
+    return {bool: bool, int: int | float, float: float, str: str}.get(type(parameter.default), Any)
 
 
 def _import(kind: PluginKind, address: Address) -> tuple[ModuleType, Source]:
