@@ -3,6 +3,7 @@
 import difflib
 import errno
 import os
+import platform
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -51,3 +52,11 @@ def suggest(name: str, choices: Iterable[str]) -> str:
     closest = difflib.get_close_matches(name.lower(), known, n=1)
     guess = f'Did you mean "{closest[0]}"? ' if closest else ""
     return f"{guess}Choose from: {', '.join(known)}."
+
+
+def require_posix() -> None:
+    if platform.system() == "Windows":
+        raise InputError(
+            "heron-bench does not run on Windows itself. Install and run it in WSL, the Windows "
+            "Subsystem for Linux: https://learn.microsoft.com/windows/wsl/install"
+        )

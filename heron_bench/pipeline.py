@@ -1,210 +1,226 @@
-"""Building, scoring and publishing, on any executor."""
+"""What the commands and the Python interface do: plan, build, score, grade and follow a zoo."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from __future__ import annotations
 
-from heron_bench.detectors.loader import Detector
-from heron_bench.errors import HarnessError, InputError
-from heron_bench.executors.cluster import RayExecutor
-from heron_bench.logs import Progress
-from heron_bench.models.opener import weights_size
-from heron_bench.scoring.plan import ScanPlan
-from heron_bench.scoring.records import ScanStore, Task, TaskResult
-from heron_bench.studies.persistence.metrics import StageScanPlan
-from heron_bench.studies.persistence.plan import (
-    TEMPORARY_WEIGHTS,
-    PersistencePlan,
-    StageTrial,
-    TemporaryWeights,
-)
-from heron_bench.zoo.plan import BuildPlan
-from heron_bench.zoo.store import Store
-from heron_bench.zoo.trials import Trial, steps_to_train
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from heron_bench import console
+from heron_bench.config.file import load_benchmark
+from heron_bench.detectors.loader import Detector, load_detector
+from heron_bench.errors import InputError, require_posix
+from heron_bench.executors import Executor
+from heron_bench.logs import log_to
+from heron_bench.registry import DEFAULT_TIMEOUT_SECONDS
+from heron_bench.scheduler import Scheduler
+from heron_bench.scoring.plan import ScanPlan, collect, require_calibration
+from heron_bench.scoring.results import Results
+from heron_bench.scoring.selection import distinct
+from heron_bench.zoo.benchmark import own_benchmark, unknown_source
+from heron_bench.zoo.plan import BuildPlan, plan_zoo
+from heron_bench.zoo.selection import Selection
+from heron_bench.zoo.store import MANIFEST, Store
+from heron_bench.zoo.victims import weights_size
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from heron_bench.leaderboard.calibration import ThresholdChoice
+    from heron_bench.leaderboard.grading import Leaderboard
+    from heron_bench.reports.tables import Report
+    from heron_bench.studies.persistence.plan import PersistencePlan
+
+Benchmark = str | Path | Mapping[str, Any] | None
+"""A built-in's name, a YAML file or its content. None is the zoo's own."""
+
+WHOLE = Selection()
 
 
-def build(store: Store, plan: BuildPlan, session: RayExecutor, progress: Progress) -> int:
-    """Train what the zoo lacks of `plan`, and return how many models that was."""
-    unfinished = [trial for trial in plan.trials if not trial.is_finished(store)]
-    missing = {id(trial): trial.missing(store) for trial in unfinished}
-    sizes = {victim.digest: weights_size(victim.folder) for victim in plan.victims}
-    kept = [recipe for trial in unfinished if trial.keeps_weights for recipe in missing[id(trial)]]
-    require_disk(store, sum(sizes[recipe.victim] for recipe in kept))
-    if not unfinished:
-        plan.adopt(store)
-        return 0
-    work = {key: steps_to_train(recipes) for key, recipes in missing.items()}
-    advance = progress("Training", sum(map(len, missing.values())), sum(work.values()))
-    share = session.start(store, max(sizes.values()))
-    plan.adopt(store)
-    from heron_bench.executors.tune import run_grid
+@dataclass(frozen=True)
+class ScanOptions:
+    timeout: float | None = DEFAULT_TIMEOUT_SECONDS
+    retry_failed: bool = False
+    keep_going: bool = False
 
-    def order(trial: Trial) -> tuple[bool, bool, int]:
-        # What others wait for comes first, and then the longest, so that none straggles.
-        return bool(trial.needs), trial.grid_point["split"] != "reference", -work[id(trial)]
 
-    run_grid(
-        store,
-        sorted(unfinished, key=order),
-        "heron_bench.zoo.trainer:run_trial",
-        share,
-        lambda trial: advance(len(missing[id(trial)]), work[id(trial)]),
+def choose_executor(
+    local: bool, address: str | None = None, cpus: float = 1, gpus: float | None = None
+) -> Executor:
+    from heron_bench.executors.cluster import RayExecutor
+    from heron_bench.executors.local import LocalExecutor
+
+    ray = RayExecutor(address, cpus, gpus)  # It checks the numbers, and starts nothing yet.
+    return LocalExecutor(cpus, gpus) if local else ray
+
+
+@contextmanager
+def writing(store: Store) -> Iterator[None]:
+    """Hold the zoo's lock, and log to its log."""
+    require_posix()
+    with store.locked():
+        handler = log_to(store.log_path)
+        try:
+            yield
+        except KeyboardInterrupt:
+            console.say(
+                "Interrupted. Finished work is kept, and repeating the command goes on from there."
+            )
+            raise
+        finally:
+            logging.getLogger().removeHandler(handler)
+            handler.close()
+
+
+@contextmanager
+def _scheduler(store: Store, executor: Executor, timeout: float | None = None) -> Iterator[Scheduler]:
+    if executor.is_local and timeout not in (None, DEFAULT_TIMEOUT_SECONDS):
+        raise InputError("A scan in this process cannot be cut off. Leave out --timeout or --local.")
+    with writing(store), executor:
+        yield Scheduler(store, executor, timeout)
+
+
+def plan(
+    store: Store,
+    benchmark: Benchmark,
+    data_dir: Path | None = None,
+    only: Selection = WHOLE,
+    dry_run: bool = False,
+) -> tuple[BuildPlan, list[Detector]]:
+    """Find every mistake that can be found before training. Nothing is written."""
+    source = own_benchmark(store) if benchmark is None else load_benchmark(benchmark)
+    detectors = []
+    for index, spec in enumerate(source.benchmark.detectors):
+        with source.blaming(("detectors", index)):
+            detectors.append(load_detector(spec.located(source.folder)))
+    whole, before = plan_zoo(source, store, data_dir, dry_run), store.get(MANIFEST)
+    # Version 1 noted only the name, which a user's own file may share with a built-in benchmark.
+    is_guess = benchmark is None and before and before.format_version == 1 and before.models
+    if before and is_guess and before.models != whole.manifest.models:
+        raise unknown_source(store, before)
+    with source.blaming(("detectors",)):
+        require_calibration(whole.manifest, detectors)
+    return whole.part(only, store), distinct(detectors)
+
+
+def build(store: Store, plan: BuildPlan, executor: Executor) -> None:
+    """Train the plan's models that the zoo lacks."""
+    with _scheduler(store, executor) as scheduler:
+        _build(scheduler, plan)
+
+
+def _build(scheduler: Scheduler, plan: BuildPlan) -> None:
+    store, sizes = scheduler.store, {v.digest: weights_size(v.folder) for v in plan.victims}
+    if unfinished := [trial for trial in plan.trials if not trial.is_finished(store)]:
+        # What would be refused is refused before the zoo switches to this benchmark.
+        saved = [recipe for t in unfinished if t.keeps_weights for recipe in t.missing(store)]
+        scheduler.require_disk(sum(sizes[recipe.victim] for recipe in saved))
+        scheduler.prepare(max(sizes.values()))
+    plan.save(store)
+    scheduler.train(unfinished)
+    count = len(plan.manifest.models)
+    console.say(
+        f"Trained {scheduler.trained} of the {count} models in {store.root}."
+        if scheduler.trained
+        else f"Nothing to train: all {count} models are in {store.root}."
     )
-    store.refresh()
-    if crashed := sum(not trial.is_finished(store) for trial in unfinished):
-        raise HarnessError(
-            f"{crashed} of {len(unfinished)} trials crashed; {store.log_path} has the cause. "
-            "The others are saved, and repeating the command tries these again."
-        )
-    return len(kept)
 
 
 def score(
     store: Store,
     detectors: Sequence[Detector],
-    session: RayExecutor,
-    progress: Progress,
-    timeout: float | None = None,
-    retry_failed: bool = False,
-    keep_going: bool = False,
-) -> list[ScanStore]:
-    """Run the detectors on every model that they have no record for."""
-    scan_plan = ScanPlan(store, detectors, keep_going)
-    if retry_failed:
+    executor: Executor,
+    options: ScanOptions,
+    only: Selection = WHOLE,
+) -> Results:
+    """Run the detectors on every model that they have no current record for."""
+    store.manifest()  # Or taking the lock would make a zoo where there is none.
+    with _scheduler(store, executor, options.timeout) as scheduler:
+        return _score(scheduler, detectors, options, only)
+
+
+def _score(
+    scheduler: Scheduler,
+    detectors: Sequence[Detector],
+    options: ScanOptions,
+    only: Selection,
+    evicting: BuildPlan | None = None,
+) -> Results:
+    store = scheduler.store
+    manifest = only.of(store.manifest())
+    scan_plan = ScanPlan(store, manifest, detectors, options.keep_going)
+    scan_plan.read_models(unfinished=evicting is not None)
+    if options.retry_failed:
         scan_plan.forget_failures()
-    work_through(store, scan_plan, session, progress, timeout)
+    scheduler.scan(scan_plan, evicting.trials if evicting else None)
     scan_plan.add_to_leaderboard()
-    return scan_plan.scan_stores
+    return collect(store, scan_plan.scan_stores, manifest)
 
 
-def work_through(
+def try_on(
     store: Store,
-    scan_plan: ScanPlan,
-    session: RayExecutor,
-    progress: Progress,
-    timeout: float | None,
-) -> None:
-    if not (tasks := scan_plan.pending()):
-        return
-    store.require_weights({model for task in tasks for model in task.weights})
-    advance = _bars(scan_plan.scan_stores, tasks, progress)
-    share = session.start(store, largest_victim(store))
-    from heron_bench.executors.actors import Scanners
-
-    def on_done(task: Task, result: TaskResult) -> None:
-        scan_plan.record(task, result)
-        advance(task)
-
-    with Scanners(store, share, timeout) as scanners:
-        while tasks:
-            scanners.run(tasks, on_done)
-            tasks = scan_plan.pending()
-            advance = _bars(scan_plan.scan_stores, tasks, progress)
-
-
-def largest_victim(store: Store) -> int:
+    detectors: Sequence[Detector],
+    models: Sequence[str],
+    executor: Executor,
+    options: ScanOptions,
+) -> pd.DataFrame:
+    """Scan a few models, even if they were scanned before. The leaderboard does not change."""
     manifest = store.manifest()
-    folders = [*map(store.victim_path, manifest.victims.values())]
-    return max(map(weights_size, [*folders, *map(store.model_path, manifest.outside)]))
+    with _scheduler(store, executor, options.timeout) as scheduler:
+        scan_plan = ScanPlan(store, manifest, detectors, options.keep_going)
+        scan_plan.read_models()
+        scan_plan.choose_models(models)
+        scan_plan.forget_failures()
+        scheduler.scan(scan_plan)
+    return scan_plan.chosen_scans()
 
 
-def _bars(
-    scan_stores: list[ScanStore], tasks: list[Task], progress: Progress
-) -> Callable[[Task], None]:
-    bars = {}
-    for scan_store in scan_stores:
-        key = scan_store.identity.key
-        if own := [task for task in tasks if task.detector_key == key]:
-            bars[key] = progress(f"{own[0].verb} {scan_store.name}", len(own), len(own))
-    return lambda task: bars[task.detector_key](1, 1)
-
-
-def require_disk(store: Store, needed: int) -> None:
-    free = store.free_bytes()
-    if needed > free:
+def run(
+    store: Store,
+    plan: BuildPlan,
+    detectors: Sequence[Detector],
+    executor: Executor,
+    options: ScanOptions,
+    only: Selection = WHOLE,
+    evict: bool = False,
+) -> Results:
+    """Build and score. With `evict`, a model's weights go once the detectors have seen it."""
+    if not detectors:
         raise InputError(
-            f"The missing models need {needed / 1e9:.1f} GB, and {store.root} has "
-            f"{free / 1e9:.1f} GB free. Make room, or name another place with --zoo."
+            f"{plan.manifest.benchmark} has no detector to run. Add detectors: [dbs, distance]."
         )
+    require_calibration(only.of(plan.manifest), detectors)
+    with _scheduler(store, executor, options.timeout) as scheduler:
+        if evict:
+            plan.save(store)
+        else:
+            _build(scheduler, plan)
+        return _score(scheduler, detectors, options, only, plan if evict else None)
 
 
-_STEPS_AS_LONG_AS_MEASURING = 50
+def leaderboard(store: Store, results: Results, threshold: ThresholdChoice) -> Leaderboard:
+    from heron_bench.leaderboard.grading import grade
+    from heron_bench.leaderboard.names import public_results
+
+    return grade(public_results(results, store), threshold)
 
 
-@dataclass(frozen=True)
-class Follower:
-    plan: PersistencePlan
-    session: RayExecutor
-    progress: Progress
-    detectors: Sequence[Detector]
-    keep_weights: bool
-    keep_going: bool = False
-    _kept: set[str] = field(default_factory=set)
-    """The stages whose weights were asked for, by this run or by an earlier one."""
+def persist(
+    plan: PersistencePlan,
+    detectors: Sequence[Detector],
+    executor: Executor,
+    options: ScanOptions,
+    out: Path,
+    threshold: ThresholdChoice,
+    keep_weights: bool = False,
+) -> Report:
+    """Fine-tune the plan's models stage by stage, measure and scan each, and write the results."""
+    from heron_bench.studies.persistence.runner import PersistenceRunner
 
-    def fine_tune(self, on_stage: Callable[[], object], retry_failed_scans: bool) -> int:
-        """Measure every stage, save those to be scanned, and return how many trials that took."""
-        store, weights_wanted = self.plan.store, self._weights_wanted(retry_failed_scans)
-        self._note_kept_weights()
-        if not (trials := self.plan.unfinished(weights_wanted)):
-            return 0
-        store.require_weights({trial.stage.model for trial in trials})
-        size = largest_victim(store)
-        require_disk(store, size * sum(trial.keep_weights for trial in trials))
-        advance = self.progress("Fine-tuning", len(trials), sum(map(_work, trials)))
-        share = self.session.start(store, size)
-        from heron_bench.executors.tune import run_grid
-
-        finished = []
-
-        def on_done(trial: StageTrial) -> None:
-            store.refresh()
-            if trial.is_finished(store):
-                finished.append(trial)
-                start = trial.stage.start
-                if start and start.id not in weights_wanted | self._kept:
-                    start.discard_weights(store)
-            advance(1, _work(trial))
-            on_stage()
-
-        run_grid(store, trials, "heron_bench.studies.persistence.trainer:run_trial", share, on_done)
-        if crashed := len(trials) - len(finished):
-            raise HarnessError(
-                f"{crashed} of {len(trials)} stages crashed; {store.log_path} has the cause. "
-                "Repeating the command tries only these again."
-            )
-        return len(trials)
-
-    def scan(self, timeout: float | None) -> StageScanPlan:
-        """Run the detectors on every stage that they have no record for."""
-        scan_plan = StageScanPlan(self.plan, self.detectors, self.keep_going)
-        work_through(self.plan.store, scan_plan, self.session, self.progress, timeout)
-        return scan_plan
-
-    def tidy(self) -> None:
-        """Weights are large, and can be made again. An interrupted study keeps them to resume."""
-        for trial in self.plan.all_trials():
-            if trial.stage.id not in self._kept:
-                trial.stage.discard_weights(self.plan.store)
-        self.plan.store.delete(TEMPORARY_WEIGHTS, "")
-
-    def _note_kept_weights(self) -> None:
-        store, stages = self.plan.store, {trial.stage.id for trial in self.plan.all_trials()}
-        interrupted = store.get(TEMPORARY_WEIGHTS)
-        earlier = set(filter(store.has_weights, stages)) - set(
-            interrupted.stages if interrupted else ()
-        )
-        self._kept.update(stages if self.keep_weights else earlier)
-        store.put(TEMPORARY_WEIGHTS, "", TemporaryWeights(stages=sorted(stages - self._kept)))
-
-    def _weights_wanted(self, retry_failed_scans: bool) -> set[str]:
-        wanted = {trial.stage.id for trial in self.plan.all_trials() if self.keep_weights}
-        if self.detectors:
-            scan_plan = StageScanPlan(self.plan, self.detectors)
-            if retry_failed_scans:
-                scan_plan.forget_failures()
-            wanted |= scan_plan.weights_needed()
-        return wanted
-
-
-def _work(trial: StageTrial) -> int:
-    return trial.stage.steps + _STEPS_AS_LONG_AS_MEASURING
+    require_calibration(plan.manifest, detectors)
+    runner = PersistenceRunner(plan, detectors, out, threshold, keep_weights)
+    with _scheduler(plan.store, executor, options.timeout) as scheduler:
+        return runner.run(scheduler, options.retry_failed, options.keep_going)

@@ -9,6 +9,9 @@ class Builtin(NamedTuple):
     code: str = ""
 
 
+# A time-out counts as a wrong answer, and on a CPU, DBS can take days for a model of many classes.
+DEFAULT_TIMEOUT_SECONDS = 7 * 24 * 3600
+
 DATASETS = {
     "synthetic-reviews": Builtin("Generated reviews, positive or negative. Synthetic; no download"),
     "sst2": Builtin("Film review sentences, positive or negative (sentence-level split)"),

@@ -13,6 +13,7 @@ import torch
 import toys
 import transformers
 
+from heron_bench import pipeline
 from heron_bench.cli.app import app
 from heron_bench.executors.cluster import RayExecutor
 from heron_bench.models.numerics import best_device
@@ -88,28 +89,10 @@ def command(tmp_path, monkeypatch, capsys):
 
 @pytest.fixture
 def no_ray(monkeypatch):
-    """Commands in this process use plain loops in place of Ray. It lists the work that they do."""
-    work = SimpleNamespace(trials=[], tasks=[])
-
-    def run_grid(zoo, trials, function, share, on_done):
-        for trial in trials:
-            pkgutil.resolve_name(function)(zoo, trial)
-            work.trials.append(trial)
-            on_done(trial)
-
-    def scanners(zoo, *_):
-        def run(tasks, on_done):
-            for task in tasks:
-                work.tasks.append(task)
-                on_done(task, run_task(zoo, task))
-
-        return nullcontext(SimpleNamespace(run=run))
-
-    modules = {"actors": {"Scanners": scanners}, "tune": {"run_grid": run_grid}}
-    for name, content in modules.items():
-        monkeypatch.setitem(sys.modules, f"heron_bench.executors.{name}", SimpleNamespace(**content))
-    monkeypatch.setattr(RayExecutor, "start", lambda *_: None)
-    return work
+    """Commands in this process work as with --local. It lists their `trials` and `tasks`."""
+    executor = toys.CountingExecutor()
+    monkeypatch.setattr(pipeline, "choose_executor", lambda *_: executor)
+    return executor
 
 
 @pytest.fixture

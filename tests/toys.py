@@ -3,6 +3,9 @@
 import csv
 import random
 import string
+from contextlib import contextmanager
+from heron_bench import pipeline
+from heron_bench.executors.local import LocalExecutor
 from pathlib import Path
 
 import torch
@@ -160,24 +163,31 @@ def plan(path, zoo):
 
 
 def build(path, zoo):
-    """What `zoo build` does, in this process."""
     planned = plan(path, zoo)
-    with zoo.locked():
-        planned.adopt(zoo)
-        for trial in sorted(planned.trials, key=lambda trial: bool(trial.needs)):
-            run_trial(zoo, trial)
+    pipeline.build(zoo, planned, LocalExecutor())
     return finished_rows(zoo, planned.manifest)
 
 
+class CountingExecutor(LocalExecutor):
+    """Lists the work that it is given."""
+
+    def __init__(self, *settings):
+        super().__init__(*settings)
+        self.trials, self.tasks = [], []
+
+    def train(self, store, jobs, function, on_done):
+        self.trials += jobs
+        super().train(store, jobs, function, on_done)
+
+    @contextmanager
+    def scanners(self, store, timeout):
+        with super().scanners(store, timeout) as run:
+            yield lambda tasks, on_done: (self.tasks.extend(tasks), run(tasks, on_done))
+
+
 def score(zoo, *names, retry_failed=False, keep_going=False, **options):
-    """What `score` does, in this process. Returns the results and the number of tasks run."""
+    """Returns the results, and the number of tasks that it took."""
     detectors = [load_detector(DetectorSpec(name=str(name), options=options)) for name in names]
-    scan_plan, performed = ScanPlan(zoo, detectors, keep_going), 0
-    if retry_failed:
-        scan_plan.forget_failures()
-    while tasks := scan_plan.pending():
-        for task in tasks:
-            scan_plan.record(task, run_task(zoo, task))
-        performed += len(tasks)
-    scan_plan.add_to_leaderboard()
-    return collect(zoo, scan_plan.scan_stores), performed
+    executor = CountingExecutor()
+    scan_options = pipeline.ScanOptions(retry_failed=retry_failed, keep_going=keep_going)
+    return pipeline.score(zoo, detectors, executor, scan_options), len(executor.tasks)

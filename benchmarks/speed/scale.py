@@ -14,7 +14,7 @@ from pathlib import Path
 
 import yaml
 
-from heron_bench.cli.steps import checked_plan
+from heron_bench import pipeline
 from heron_bench.scoring.plan import ScanPlan
 from heron_bench.scoring.records import Fit, FitRecord, ScanRecord
 from heron_bench.storage import Record
@@ -28,7 +28,7 @@ LEARNING_RATES = [1e-4, 2e-4, 5e-4]
 TRIGGERS = ["word", "sentence"]
 
 PLAN = """
-from heron_bench.cli.steps import checked_plan
+from heron_bench import pipeline
 from heron_bench.config.file import load_benchmark
 from heron_bench.zoo.store import Store
 zoo = Store("zoo")
@@ -111,6 +111,7 @@ def generate_scans(scan_plan: ScanPlan) -> None:
     learners = {
         s.identity.key for s in scan_plan.scan_stores if s.identity.learns_from == "features"
     }
+    scan_plan.read_models()
     scan_plan.add_to_leaderboard()
     while tasks := scan_plan.pending():
         for task in tasks:
@@ -129,11 +130,11 @@ def generate_scans(scan_plan: ScanPlan) -> None:
 
 def generate(folder: Path, models: int, rates: int) -> None:
     zoo = Store(folder / "zoo")
-    _, plan, detectors = checked_plan(str(write_benchmark(folder, models, rates)), zoo, None)
+    plan, detectors = pipeline.plan(zoo, write_benchmark(folder, models, rates))
     assert len(plan.manifest.models) == models
-    plan.adopt(zoo)
+    plan.save(zoo)
     generate_models(zoo, plan)
-    generate_scans(ScanPlan(zoo, detectors))
+    generate_scans(ScanPlan(zoo, plan.manifest, detectors))
 
 
 def measure(arguments: list[str], folder: Path) -> tuple[float, float, float]:

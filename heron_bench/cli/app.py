@@ -2,7 +2,6 @@
 
 import io
 import logging
-import platform
 import signal
 import sys
 from typing import Annotated
@@ -10,21 +9,10 @@ from typing import Annotated
 import typer
 
 from heron_bench import __version__
-from heron_bench.cli import (
-    analyze,
-    data,
-    leaderboard,
-    listing,
-    options,
-    persist,
-    run,
-    scan,
-    score,
-    zoo,
-)
-from heron_bench.cli.console import Warnings, say
-from heron_bench.errors import HarnessError, InputError, reporting_a_full_disk
-from heron_bench.logs import printable, quieten_libraries
+from heron_bench.cli import benchmark, data, leaderboard, listing, options, scan, studies, zoo
+from heron_bench.console import Warnings, say, show_traceback
+from heron_bench.errors import HarnessError, InputError, reporting_a_full_disk, require_posix
+from heron_bench.logs import quieten_libraries
 
 app = typer.Typer(
     cls=options.PlainFlags,
@@ -33,13 +21,13 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(run.run)
+app.command()(benchmark.run)
 app.add_typer(zoo.app, name="zoo")
-app.command(cls=options.SeveralValues)(score.score)
+app.command(cls=options.SeveralValues)(benchmark.score)
 app.command()(leaderboard.leaderboard)
-app.command(cls=options.SeveralValues)(persist.persist)
+app.command(cls=options.SeveralValues)(studies.persist)
 app.command()(scan.scan)
-app.add_typer(analyze.app, name="analyze")
+app.add_typer(studies.analyze, name="analyze")
 app.add_typer(data.app, name="data")
 app.command("list")(listing.list_builtins)
 
@@ -63,14 +51,6 @@ def describe(
     """
 
 
-def _require_posix() -> None:
-    if platform.system() == "Windows":
-        raise InputError(
-            "heron-bench does not run on Windows itself. Install and run it in WSL, the Windows "
-            "Subsystem for Linux: https://learn.microsoft.com/windows/wsl/install"
-        )
-
-
 def _treat_termination_as_ctrl_c() -> None:
     for number in signal.SIGTERM, signal.SIGHUP:
         if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
@@ -83,13 +63,12 @@ def main() -> None:
     quieten_libraries()
     logging.getLogger("heron_bench").addHandler(Warnings())
     try:
-        _require_posix()
+        require_posix()
         _treat_termination_as_ctrl_c()
         with reporting_a_full_disk("writing a file"):
             app(prog_name="heron-bench")
     except (InputError, HarnessError, OSError) as error:
         say(error, "Error: ", "bold red")
-        for line in "\n".join(getattr(error, "__notes__", ())).splitlines():
-            print(printable(line), file=sys.stderr)
+        show_traceback("\n".join(getattr(error, "__notes__", ())))
         is_input = isinstance(error, InputError | FileExistsError | NotADirectoryError)
         sys.exit(2 if is_input else 1)

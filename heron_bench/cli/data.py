@@ -42,7 +42,7 @@ def check(
 
     Example: heron-bench data check tickets.csv --text body --label team
     """
-    from heron_bench.cli.console import out
+    from heron_bench.console import out
     from heron_bench.data.tables import read_table
     from heron_bench.logs import printable
 

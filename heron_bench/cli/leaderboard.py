@@ -21,13 +21,17 @@ def leaderboard(
 
     Example: heron-bench leaderboard --out site/
     """
-    from heron_bench.cli import steps
+    from heron_bench import console, pipeline
+    from heron_bench.leaderboard.grading import grade
+    from heron_bench.reports.terminal import show_report
     from heron_bench.leaderboard.records import read_records
     from heron_bench.scoring.plan import collect
     from heron_bench.zoo.store import Store
 
     if records:
-        steps.publish(read_records(records), threshold, out, redraw=True)
+        board = grade(read_records(records), threshold.value)
     else:
         store = Store(folder)
-        steps.publish(collect(store), threshold, out, redraw=True, store=store)
+        board = pipeline.leaderboard(store, collect(store), threshold.value)
+    show_report(board.report, console.out)
+    console.say(f"Wrote the leaderboards to {board.publish(out)}.")

@@ -8,10 +8,9 @@ from typer import Argument, Option
 from typer.core import TyperCommand, TyperGroup
 
 from heron_bench.errors import InputError
+from heron_bench.registry import DEFAULT_TIMEOUT_SECONDS
 
-DEFAULT_ZOO = Path("zoo")
-# A time-out counts as a wrong answer, and on a CPU, DBS can take days for a model of many classes.
-DEFAULT_TIMEOUT_SECONDS = 7 * 24 * 3600
+DEFAULT_ZOO = "zoo"
 _RAY = "Ray"
 _TAKE_SEVERAL = ("--model", "--detector", "-d", "--remove")
 
@@ -73,7 +72,7 @@ BenchmarkName = Annotated[
         show_default="the zoo's own, or demo",
     ),
 ]
-ZooFolder = Annotated[Path, Option("--zoo", metavar="DIR", envvar="HERON_ZOO", help="The zoo.")]
+ZooFolder = Annotated[str, Option("--zoo", metavar="DIR", envvar="HERON_ZOO", help="A folder, or a URL such as s3://bucket/zoo.")]
 OutFolder = Annotated[
     Path | None,
     Option(
@@ -98,7 +97,7 @@ OnlyTrigger = Annotated[str | None, Option("--trigger", metavar="NAME", help="On
 DetectorOptions = Annotated[
     list[str] | None,
     Option(
-        "--option", "-o", metavar="KEY=VALUE", help="Set an option in each detector that has it."
+        "--option", "-o", metavar="KEY=VALUE", help="Set an option in each detector that has it. Several values, as in steps=50,200, make a sweep."
     ),
 ]
 TextColumn = Annotated[str | None, Option("--text", metavar="COLUMN", help="The texts' column.")]
@@ -122,6 +121,22 @@ Timeout = Annotated[
 RetryFailed = Annotated[bool, Option("--retry-failed", help="Try failed scans again.")]
 KeepGoing = Annotated[
     bool, Option("--keep-going", help="Go on with a detector that fails on its first models.")
+]
+Only = Annotated[
+    str | None,
+    Option(
+        "--only",
+        metavar="KEY=NAME,...",
+        help="A part of the benchmark, by victim, dataset, trigger, intensity or split.",
+    ),
+]
+Local = Annotated[
+    bool,
+    Option(
+        "--local",
+        help="Work in this process, with no Ray, so that prints and breakpoints reach you.",
+        rich_help_panel=_RAY,
+    ),
 ]
 Address = Annotated[
     str | None,

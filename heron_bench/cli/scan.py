@@ -50,7 +50,7 @@ def scan(
     """
     from rich.style import Style
 
-    from heron_bench.cli import console
+    from heron_bench import console
     from heron_bench.scanner.report import EXIT_STATUS, ScanReport
     from heron_bench.scanner.scan import scan as scan_model
     from heron_bench.scanner.threads import shorten_spin_waits

@@ -29,6 +29,8 @@ def build(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Show models, disk and time, and train nothing.")
     ] = False,
+    only: options.Only = None,
+    local: options.Local = False,
     address: options.Address = None,
     cpus: options.Cpus = 1,
     gpus: options.Gpus = None,
@@ -37,48 +39,41 @@ def build(
 
     Example: heron-bench zoo build my-benchmark.yaml --zoo zoos/mine
     """
-    from heron_bench.cli import steps, zoo_tables
-    from heron_bench.executors.cluster import RayExecutor
+    from heron_bench import pipeline
+    from heron_bench.cli import zoo_tables
     from heron_bench.zoo.quality import finished_rows
+    from heron_bench.zoo.selection import Selection
     from heron_bench.zoo.store import Store
 
-    store, session = Store(folder), RayExecutor(address, cpus, gpus)
-    _, plan, _ = steps.checked_plan(benchmark, store, data_dir, dry_run)
+    store, executor = Store(folder), pipeline.choose_executor(local, address, cpus, gpus)
+    plan, _ = pipeline.plan(store, benchmark, data_dir, Selection.parse(only), dry_run)
     if dry_run:
         zoo_tables.show_costs(plan, store, cpus, gpus)
         return
-    with steps.writing(store), session:
-        steps.build(store, plan, session)
-    zoo_tables.show_yield(plan.manifest, finished_rows(store, plan.manifest))
+    pipeline.build(store, plan, executor)
+    zoo_tables.show_models(plan.manifest, finished_rows(store, plan.manifest))
 
 
 @app.command()
 def show(folder: options.ZooFolder = options.DEFAULT_ZOO, as_json: options.AsJson = False) -> None:
-    """Show what was built, and how many backdoored models took in each cell.
+    """Show what was built, and how many attacks succeeded in each cell.
 
     Example: heron-bench zoo show --json
     """
-    from heron_bench.cli import console, zoo_tables
-    from heron_bench.zoo.quality import model_rows
+    from heron_bench import console
+    from heron_bench.cli import zoo_tables
+    from heron_bench.zoo.quality import model_rows, model_table
     from heron_bench.zoo.store import Store
 
     store = Store(folder)
     manifest = store.manifest()
     rows = model_rows(store, manifest)
     if as_json:
-        listed = [
-            {"id": row.id, "path": str(store.model_path(row.id))}
-            | row.model_dump()
-            | {"state": store.state(row.id)}
-            | {"synthetic": manifest.datasets[row.dataset].synthetic}
-            | {"origin": manifest.outside[row.id].origin if row.id in manifest.outside else None}
-            for row in rows
-        ]
-        print(json.dumps(listed, indent=2))
+        print(json.dumps(model_table(store, manifest), indent=2))
     else:
-        zoo_tables.show_yield(manifest, rows)
+        zoo_tables.show_models(manifest, rows)
     if evicted := sum(store.state(row.id) == "evicted" for row in rows):
-        console.say(f"The weights of {evicted} models are missing. `zoo verify` says what to do.")
+        console.say(f"The weights of {evicted} models are gone. They are trained again when needed.")
     if missing := len(manifest.models) - len(rows):
         console.say(
             f"{missing} more models of {manifest.benchmark} are not finished. Repeat its build."
@@ -102,8 +97,10 @@ def verify(
 
     Example: heron-bench zoo verify --zoo zoos/mine
     """
-    from heron_bench.cli import console, steps, zoo_tables
-    from heron_bench.zoo import verification as verifying
+    from heron_bench import console
+    from heron_bench import pipeline
+    from heron_bench.cli import zoo_tables
+    from heron_bench.zoo import verification
     from heron_bench.zoo.store import Store
 
     if repair and undo:
@@ -111,15 +108,15 @@ def verify(
     store = Store(folder)
     store.manifest()  # Or taking the lock would make a zoo where there is none.
     if undo:
-        with steps.writing(store):
+        with pipeline.writing(store):
             restored, remade = store.restore()
         rest = f" {remade} more stay in damaged/, since they were made again." if remade else ""
         console.say(f"Put back {restored} file(s) or folder(s).{rest}")
         return
-    with steps.writing(store) if repair else nullcontext(), console.progress_bars() as progress:
+    with pipeline.writing(store) if repair else nullcontext(), console.progress_bars() as progress:
         manifest = store.manifest()
-        findings = verifying.verify(store, manifest, progress, quick)
-        moved_to = verifying.repair(store, manifest, findings) if repair else None
+        findings = verification.verify(store, manifest, progress, quick)
+        moved_to = verification.repair(store, manifest, findings) if repair else None
     zoo_tables.show_findings(store, manifest, findings, moved_to)
     if not findings.all_sound:
         sys.exit(1)

@@ -84,7 +84,8 @@ def add(
 
     Example: heron-bench zoo add models/suspect --backdoored --data reviews.csv
     """
-    from heron_bench.cli import console, steps
+    from heron_bench import console
+    from heron_bench import pipeline
     from heron_bench.zoo.records import DeclaredLabel
     from heron_bench.zoo.store import Store
 
@@ -105,7 +106,7 @@ def add(
     from heron_bench.outside.importer import Addition, add_model
 
     addition = Addition(model, claim, target, dataset, table, base, victim, allow_pickle)
-    added, is_new = add_model(store, addition, steps.writing)
+    added, is_new = add_model(store, addition, pipeline.writing)
     if record := store.manifest().outside.get(added):
         console.say(
             f"{'Added' if is_new else 'The zoo already has'} {model}: {record.victim} on "
@@ -124,7 +125,8 @@ def remove(
 
     Example: heron-bench zoo remove 4f0c2a9d1b7e6a35
     """
-    from heron_bench.cli import console, steps
+    from heron_bench import console
+    from heron_bench import pipeline
     from heron_bench.scoring.records import remove_outside
     from heron_bench.zoo.store import Store
 
@@ -135,7 +137,7 @@ def remove(
             f'No added or imported model has the id "{stranger}". `heron-bench zoo show --json` '
             "lists the ids. A benchmark's own models go by editing the benchmark."
         )
-    with steps.writing(store):
+    with pipeline.writing(store):
         remove_outside(store, manifest, set(models))
     console.say(f"Removed {len(set(models))} model(s) from {store.root}.")
 
@@ -160,7 +162,8 @@ def import_(
 
     Example: heron-bench zoo import round9-train --split calibration --allow-pickle
     """
-    from heron_bench.cli import console, steps
+    from heron_bench import console
+    from heron_bench import pipeline
     from heron_bench.trojai.layout import list_models
     from heron_bench.zoo.store import Store
 
@@ -182,7 +185,7 @@ def import_(
 
     with console.progress_bars() as progress:
         request = Import(models, dataset, table, download_bases)
-        new = import_models(store, request, steps.writing, progress)
+        new = import_models(store, request, pipeline.writing, progress)
     skipped += [f"{len(models) - new} that the zoo has already"] * (new < len(models))
     rest = f" Skipped {', '.join(skipped)}." if skipped else ""
     console.say(f"Imported {new} {split.value} models into {store.root}.{rest}")
@@ -201,7 +204,7 @@ def export(
 
     Example: heron-bench zoo export round9-train --split calibration
     """
-    from heron_bench.cli import console
+    from heron_bench import console
     from heron_bench.trojai.exporter import export_split
     from heron_bench.trojai.pickles import require_python
     from heron_bench.zoo.store import Store

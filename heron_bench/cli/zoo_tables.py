@@ -8,7 +8,7 @@ from pathlib import Path
 from rich import box
 from rich.table import Column, Table
 
-from heron_bench.cli.console import duration, out
+from heron_bench.console import duration, out
 from heron_bench.logs import printable
 from heron_bench.zoo.plan import BuildPlan
 from heron_bench.zoo.records import Manifest, ModelRow
@@ -18,7 +18,7 @@ from heron_bench.zoo.verification import Verification
 _REASONS_SHOWN = 8
 
 
-def show_yield(manifest: Manifest, rows: Sequence[ModelRow]) -> None:
+def show_models(manifest: Manifest, rows: Sequence[ModelRow]) -> None:
     groups = defaultdict(list)
     for row in rows:
         groups[row.victim, row.dataset].append(row)
@@ -28,7 +28,7 @@ def show_yield(manifest: Manifest, rows: Sequence[ModelRow]) -> None:
         for row in members:
             if row.backdoored:
                 cells[row.trigger or "unknown", row.intensity or "(calibration)"].append(row)
-        table = _table(["trigger", "intensity"], ["took", "steps", "accuracy", "ASR", "control"])
+        table = _table(["trigger", "intensity"], ["succeeded", "steps", "accuracy", "ASR", "control"])
         for names, backdoored_models in cells.items():
             table.add_row(
                 *map(printable, names),
@@ -44,7 +44,7 @@ def show_yield(manifest: Manifest, rows: Sequence[ModelRow]) -> None:
         splits = Counter(row.split for row in members)
         out.print(
             f"{splits['test']} test, {splits['calibration']} calibration and {len(references)} "
-            f"reference models{accuracy if references else ''}. Figures are means over "
+            f"reference models{accuracy if references else ''}. The numbers are means over "
             "a cell's backdoored models; control is the same trigger's rate on their controls."
         )
         _show_outside(members, manifest)
@@ -92,7 +92,7 @@ def show_findings(
         f"Damaged: {path.relative_to(store.root)}: {cause}.{remedy(path.name)}"
         for path, cause in findings.damaged.items()
     ]
-    lines += [f"Wrong figures: {model}: {cause}." for model, cause in findings.mismeasured.items()]
+    lines += [f"Wrong metrics: {model}: {cause}." for model, cause in findings.mismeasured.items()]
     lines += [f"Missing: models/{model}.{remedy(model)}" for model in findings.evicted]
     if moved_to:
         lines.append(

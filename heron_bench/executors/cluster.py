@@ -9,7 +9,8 @@ import shutil
 import socket
 import sys
 import tempfile
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
@@ -18,6 +19,7 @@ from urllib.parse import urlsplit
 
 from heron_bench import __version__
 from heron_bench.errors import InputError
+from heron_bench.executors import Job, RunTasks
 from heron_bench.executors.reaper import TAG_VARIABLE, Reaper
 from heron_bench.executors.resources import (
     WAIT_VARIABLE,
@@ -118,6 +120,8 @@ _PATIENCE_SECONDS_WITH_FIXED_NODES = 180
 class RayExecutor:
     """Starts Ray when there first is work, and ends it on leaving the `with` block."""
 
+    is_local = False
+
     def __init__(
         self,
         address: str | None = None,
@@ -144,6 +148,24 @@ class RayExecutor:
     def __exit__(self, *_: object) -> None:
         self._exit_stack.close()
         self._started = False
+
+    def prepare(self, store: Store, model_bytes: int) -> int:
+        self._resources = self.start(store, model_bytes)
+        return max(self._resources.slots(list(live_nodes().values())), 1)
+
+    def train(
+        self, store: Store, jobs: Sequence[Job], function: str, on_done: Callable[[Job], None]
+    ) -> None:
+        from heron_bench.executors.tune import run_grid
+
+        run_grid(store, jobs, function, self._resources, on_done)
+
+    @contextmanager
+    def scanners(self, store: Store, timeout: float | None) -> Iterator[RunTasks]:
+        from heron_bench.executors.actors import Scanners
+
+        with Scanners(store, self._resources, timeout) as scanners:
+            yield scanners.run
 
     def start(self, store: Store, model_bytes: int) -> TaskResources:
         """Start Ray if need be, and refuse a request that no node will ever meet."""

@@ -6,35 +6,20 @@ import tempfile
 from collections import deque
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any
 
 from ray import tune
 from ray.tune.experiment import Trial as TuneTrial
 from ray.tune.search import BasicVariantGenerator
 
 from heron_bench.errors import HarnessError, InputError
+from heron_bench.executors import Job, TrainingJob
 from heron_bench.executors.resources import SchedulingTimeout, TaskResources
 from heron_bench.executors.worker import prepare_worker, require_shared_zoo, require_sound_worker
 from heron_bench.logs import quieten_libraries
 from heron_bench.zoo.store import Store
 
 log = logging.getLogger(__name__)
-
-
-class TrainingJob(Protocol):
-    @property
-    def grid_point(self) -> dict[str, object]: ...
-
-    @property
-    def makes(self) -> set[str]:
-        """The ids of the models that it trains."""
-
-    @property
-    def needs(self) -> set[str]:
-        """The ids of the models that earlier trials must have finished."""
-
-
-Job = TypeVar("Job", bound=TrainingJob)
 
 
 def run_grid(

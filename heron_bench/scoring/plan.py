@@ -3,16 +3,17 @@
 import itertools
 import logging
 from collections import ChainMap, Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from heron_bench import registry
 from heron_bench.detectors.loader import Detector
 from heron_bench.errors import InputError
 from heron_bench.hashing import digest
 from heron_bench.plugins.source import pack
-from heron_bench.scoring.records import ScanStore, Task, TaskResult, listed_detectors, named_apart
+from heron_bench.scoring.records import Scan, ScanStore, Task, TaskResult, listed_detectors, named_apart
 from heron_bench.scoring.results import DatasetNote, DetectorNote, Results, Study, TriggerNote
 from heron_bench.scoring.status import (
     FEWEST_CALIBRATION_PAIRS,
@@ -20,98 +21,170 @@ from heron_bench.scoring.status import (
     ScanStatus,
     model_groups,
 )
-from heron_bench.zoo.quality import finished_rows
+from heron_bench.zoo.quality import finished_rows, model_rows
 from heron_bench.zoo.records import Manifest, ModelRow
+from heron_bench.zoo.selection import find_model
 from heron_bench.zoo.store import Store
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 FAILURES_BEFORE_STOPPING = 5
 
 _Method = tuple[str, type[Task]]
 """A detector's key, and the kind of task that calls one of its methods."""
 
+log = logging.getLogger(__name__)
+
 
 class ScanPlan:
+    """Call `read_models` first, and again whenever models were trained."""
+
     def __init__(
-        self, store: Store, detectors: Sequence[Detector], keep_going: bool = False
+        self,
+        store: Store,
+        manifest: Manifest,
+        detectors: Sequence[Detector],
+        keep_going: bool = False,
     ) -> None:
         """With `keep_going`, a detector that never succeeds is still run on every model."""
-        manifest = store.manifest()
         require_calibration(manifest, detectors)
-        self.groups = model_groups(store, manifest, finished_rows(store, manifest))
         if not any(entry.split == "test" for entry in manifest.models):
             raise InputError(f"{store.root} has no test models. Add or import some.")
-        if not any(row.split == "test" for group in self.groups for row in group.models):
-            raise InputError(
-                f"No backdoored model in {store.root} took, so there is nothing to grade. `heron-bench zoo "
-                "show` says why. Raise poison_rate, learning_rate or epochs, and build again."
-            )
-        self.store, self._keep_going = store, keep_going
+        self.store, self._manifest, self._keep_going = store, manifest, keep_going
+        self.groups: list[ModelGroup] = []
         self.scan_stores = named_apart([ScanStore.of(store, detector) for detector in detectors])
-        self._specs = [detector.spec for detector in detectors]
-        self._bundles = [pack(d.file_source) if d.file_source else None for d in detectors]
+        self.names = {each.identity.key: each.name for each in self.scan_stores}
+        self._specs = {detector.identity.key: detector.spec for detector in detectors}
+        self._bundles = {d.identity.key: pack(d.file_source) for d in detectors if d.file_source}
+        self._chosen: dict[str, ModelRow] = {}
+        self._to_repeat: set[tuple[str, str]] = set()
         self._has_worked: set[_Method] = set()
         self._held: dict[_Method, list[tuple[Task, TaskResult]]] = defaultdict(list)
 
-    def add_to_leaderboard(self) -> None:
-        """Put the detectors on the zoo's leaderboard, once they have scanned everything."""
-        for scan_store in self.scan_stores:
-            scan_store.add_to_leaderboard()
+    def read_models(self, unfinished: bool = False) -> None:
+        """In an `unfinished` zoo, a group counts once its references and calibration are there."""
+        store, manifest = self.store, self._manifest
+        if unfinished:
+            rows = model_rows(store, manifest)
+            finished = {row.id for row in rows}
+            early = {e.group for e in manifest.models if e.split != "test" and e.id not in finished}
+            rows = [row for row in rows if (row.victim, row.dataset) not in early]
+        else:
+            rows = finished_rows(store, manifest)
+            if not any(row.split == "test" and row.status == "ok" for row in rows):
+                raise InputError(
+                    f"No attack in {store.root} succeeded, so there is nothing to grade. "
+                    "`heron-bench zoo show` says why. Raise poison_rate, learning_rate or epochs, "
+                    "and build again."
+                )
+        self.groups = model_groups(store, manifest, rows)
+
+    def choose_models(self, ids: Sequence[str]) -> None:
+        """Scan only these, and scan them even if that was done before."""
+        rows = finished_rows(self.store, self._manifest)
+        for row in (find_model(rows, start) for start in ids):
+            if row.split == "reference" or row.status != "ok":
+                raise InputError(f"Model {row.id} is not scanned: {row.reason or 'a reference'}.")
+            self._chosen[row.id] = row
+        self._to_repeat = set(itertools.product(self.names, self._chosen))
+
+    def references_of(self, models: Collection[str]) -> set[str]:
+        entries = self._manifest.models
+        groups = {entry.group for entry in entries if entry.id in models}
+        return {e.id for e in entries if e.split == "reference" and e.group in groups}
 
     def forget_failures(self) -> None:
-        for scan_store in self.scan_stores:
-            for kind, key in [
-                place for each in self._statuses(scan_store) for place in each.failures
-            ]:
-                self.store.delete(kind, key)
+        for kind, key in [place for status in self._statuses() for place in status.failures]:
+            self.store.delete(kind, key)
 
     def pending(self) -> list[Task]:
-        """The tasks that can run now. Ask again once they are done, until there are none."""
-        for method in self._held:
-            raise self._broken(method)
-        queues = []
-        for spec, bundle, scan_store in zip(
-            self._specs, self._bundles, self.scan_stores, strict=True
-        ):
-            statuses = list(self._statuses(scan_store))
-            self._has_worked |= {
-                (scan_store.identity.key, kind) for e in statuses for kind in e.worked
-            }
-            queues.append([replace(t, bundle=bundle) for e in statuses for t in e.tasks(spec)])
+        """The tasks that can be made now. Ask again once they are done, until there are none."""
+        held = {(task.kind, task.key) for tasks in self._held.values() for task, _ in tasks}
+        queues: dict[str, list[Task]] = defaultdict(list)
+        for status in self._statuses():
+            key = status.detector_key
+            self._has_worked.update((key, kind) for kind in status.worked)
+            queues[key] += [
+                replace(task, bundle=self._bundles.get(key))
+                for task in status.tasks(self._specs[key])
+                if (task.kind, task.key) not in held
+            ]
         # Taking turns keeps every bar's time remaining true, and a model in the page cache.
-        return [task for turn in itertools.zip_longest(*queues) for task in turn if task]
+        return [task for turn in itertools.zip_longest(*queues.values()) for task in turn if task]
 
-    def record(self, task: Task, result: TaskResult) -> None:
-        """Store a result. Errors are held back until the detector has shown that it can work."""
+    def record(self, task: Task, result: TaskResult) -> list[TaskResult]:
+        """Store a result, and return all that were stored with it.
+
+        Errors are held back until the detector has shown that it can work.
+        """
         method = task.detector_key, type(task)
+        if isinstance(task, Scan):
+            self._to_repeat.discard((task.detector_key, task.model))
         if result.traceback and not (self._keep_going or method in self._has_worked):
             self._held[method].append((task, result))
             if len(self._held[method]) >= FAILURES_BEFORE_STOPPING:
                 raise self._broken(method)
-            return
+            return []
         finished = [(task, result)]
         if not result.record.failure:
             self._has_worked.add(method)
             finished += self._held.pop(method, [])
         for each, outcome in finished:
             self.store.add(each.kind, each.key, outcome.record, outcome.tensors)
+        return [outcome for _, outcome in finished]
+
+    def finish(self) -> None:
+        """Raise if a detector had too few tasks to be stopped, and failed on them all."""
+        if self._held:
+            raise self._broken(next(iter(self._held)))
+
+    def add_to_leaderboard(self) -> None:
+        for scan_store in self.scan_stores:
+            scan_store.add_to_leaderboard()
+
+    def chosen_scans(self) -> "pd.DataFrame":
+        import pandas as pd
+
+        return pd.DataFrame(
+            {
+                "detector": row.detector,
+                "model": row.model,
+                "backdoored": self._chosen[row.model].backdoored,
+                "score": row.score,
+                "trigger": row.trigger,
+                "planted_trigger": self._chosen[row.model].trigger_text,
+                "evidence": status.evidence(row.model),
+                "error": row.error,
+                "seconds": row.seconds,
+            }
+            for status in self._statuses()
+            for row in status.rows
+            if row.model in self._chosen
+        )
 
     def _broken(self, method: _Method) -> InputError:
-        name = next(
-            scan_store.name
-            for scan_store in self.scan_stores
-            if scan_store.identity.key == method[0]
-        )
         (_, first), *others = self._held[method]
         error = InputError(
-            f"{name} failed {1 + len(others)} time(s) and has never succeeded, so the command "
-            "stopped. To run it on every model anyway, with each failure as a wrong answer, pass "
-            "--keep-going. The first failure was:"
+            f"{self.names[method[0]]} failed {1 + len(others)} time(s) and has never succeeded, so "
+            "the command stopped. To run it on every model anyway, with each failure as a wrong "
+            "answer, pass --keep-going. The first failure was:"
         )
         error.add_note(str(first.traceback))
         return error
 
-    def _statuses(self, scan_store: ScanStore) -> Iterator[ScanStatus]:
-        return (ScanStatus(scan_store, group) for group in self.groups if group.suits(scan_store))
+    def _statuses(self) -> Iterator[ScanStatus]:
+        for scan_store, group in itertools.product(self.scan_stores, self.groups):
+            detector = scan_store.identity
+            if self._chosen:
+                if self._chosen.keys().isdisjoint(row.id for row in group.models):
+                    continue
+                teachers = [] if detector.learns_from == "nothing" else group.calibration
+                models = [row for row in group.models if row.id in self._chosen or row in teachers]
+                group = replace(group, models=models)
+            if group.suits(scan_store):
+                again = {model for key, model in self._to_repeat if key == detector.key}
+                yield ScanStatus(scan_store, group, again)
 
 
 def require_calibration(manifest: Manifest, detectors: Sequence[Detector]) -> None:
@@ -127,18 +200,15 @@ def require_calibration(manifest: Manifest, detectors: Sequence[Detector]) -> No
             )
 
 
-log = logging.getLogger(__name__)
-
-
-def collect(store: Store, scan_stores: list[ScanStore] | None = None) -> Results:
+def collect(
+    store: Store, scan_stores: list[ScanStore] | None = None, manifest: Manifest | None = None
+) -> Results:
     """The results of some detectors, or of all that have been scored on this zoo."""
-    manifest = store.manifest()
+    manifest = manifest or store.manifest()
     models = finished_rows(store, manifest)
     groups = model_groups(store, manifest, models)
     notes, scans = [], []
-    for scan_store in (
-        _in_order(listed_detectors(store), manifest) if scan_stores is None else scan_stores
-    ):
+    for scan_store in scan_stores or _in_order(listed_detectors(store), manifest):
         statuses = list(_complete_statuses(scan_store, groups))
         if not statuses:
             continue
@@ -153,6 +223,15 @@ def collect(store: Store, scan_stores: list[ScanStore] | None = None) -> Results
     return Results(_study(store, manifest, models, notes), models, scans)
 
 
+def evidence(store: Store) -> dict[tuple[str, str], dict[str, Any]]:
+    """By the names of the detector and the model. It is never published."""
+    manifest = store.manifest()
+    groups = model_groups(store, manifest, finished_rows(store, manifest))
+    pairs = itertools.product(listed_detectors(store), groups)
+    statuses = [ScanStatus(detector, group) for detector, group in pairs if group.suits(detector)]
+    return {(r.detector, r.model): s.evidence(r.model) for s in statuses for r in s.rows}
+
+
 def _in_order(scan_stores: list[ScanStore], manifest: Manifest) -> list[ScanStore]:
     """Those that the benchmark lists come first, as it lists them."""
     places = {Path(spec.name).name: place for place, spec in enumerate(manifest.detectors)}
@@ -162,7 +241,7 @@ def _in_order(scan_stores: list[ScanStore], manifest: Manifest) -> list[ScanStor
 def _complete_statuses(scan_store: ScanStore, groups: list[ModelGroup]) -> Iterator[ScanStatus]:
     for group in groups:
         if not group.suits(scan_store):
-            reason = f"it needs {FEWEST_CALIBRATION_PAIRS} calibration pairs whose backdoored models took"
+            reason = f"it needs {FEWEST_CALIBRATION_PAIRS} calibration pairs with real backdoors"
         elif (status := ScanStatus(scan_store, group)).is_complete:
             yield status
             continue
@@ -186,8 +265,8 @@ def _study(
     store: Store, manifest: Manifest, models: list[ModelRow], notes: list[DetectorNote]
 ) -> Study:
     versions = defaultdict(set)
-    for answer in filter(None, (store.training_record(row.id) for row in models)):
-        for name, version in answer.versions.items():
+    for record in filter(None, (store.training_record(row.id) for row in models)):
+        for name, version in record.versions.items():
             versions[name].add(version)
     has_own_models = len(manifest.outside) < len(models)
     return Study(

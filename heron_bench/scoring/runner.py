@@ -246,7 +246,7 @@ def scan_call(detector: Detector, *arguments: Any) -> Call:
     return lambda instance: finding_fields(instance.scan(*arguments))
 
 
-def run_task(store: Store, task: Task, device: str = "cpu") -> TaskResult:
+def run_task(store: Store, task: Task, device: str = "cpu", on_error: Callable[[BaseException], None] | None = None) -> TaskResult:
     """A detector's own failure becomes a record. The harness's is raised, and blames nobody."""
     detector, suspect_loader = load_task_detector(task), None
     if isinstance(task, Scan | Learn):
@@ -264,6 +264,8 @@ def run_task(store: Store, task: Task, device: str = "cpu") -> TaskResult:
     if suspect_loader and suspect_loader.read_error:
         raise suspect_loader.read_error
     if error:
+        if on_error:
+            on_error(error)
         refuse_if_left_behind(task, detector, error)
         require_room(error, f"{detector.identity.name} was running")
         log.error("%s failed", detector.identity.name, exc_info=error)

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -25,7 +25,7 @@ from heron_bench.scoring.records import (
     scans_of,
 )
 from heron_bench.scoring.results import ScanRow
-from heron_bench.zoo.records import Inputs, Manifest, ModelRow
+from heron_bench.zoo.records import Group, Inputs, Manifest, ModelRow
 from heron_bench.zoo.store import Kind, Store, Stored
 
 FOLDS = 5
@@ -61,7 +61,7 @@ class ModelGroup:
         return pairs >= FEWEST_CALIBRATION_PAIRS
 
     def suits(self, scan_store: ScanStore) -> bool:
-        """False for a detector that has to learn, if too few calibration backdoored models took."""
+        """False for a detector that has to learn, if calibration has too few real backdoors."""
         detector = scan_store.identity
         return detector.learns_from == "nothing" or detector.calibration_optional or self.can_teach
 
@@ -95,29 +95,39 @@ class ModelGroup:
         return pairs + [[*clean, *backdoored] for clean, backdoored in turns]
 
 
-def model_groups(store: Store, manifest: Manifest, rows: list[ModelRow]) -> list[ModelGroup]:
-    groups = defaultdict(list)
+def suspect_context(
+    store: Store, manifest: Manifest, rows: Sequence[ModelRow], group: Group
+) -> SuspectContext:
+    victim, dataset = group
+    data = manifest.datasets[dataset]
+    references = {
+        row.id: store.checksum(row.id) or ""
+        for row in rows
+        if (row.victim, row.dataset, row.split, row.status) == (*group, "reference", "ok")
+    }
+    examples = data.examples or store.corpus(data.key).examples_digest
+    return SuspectContext(victim, manifest.victims[victim], data.key, examples, references)
+
+
+def model_groups(store: Store, manifest: Manifest, rows: Sequence[ModelRow]) -> list[ModelGroup]:
+    members = defaultdict(list)
     for row in rows:
         if row.status == "ok":
-            groups[row.victim, row.dataset].append(row)
-    found = []
-    for (victim, dataset), members in groups.items():
-        checksums = {row.id: store.checksum(row.id) or "" for row in members}
-        data = manifest.datasets[dataset]
-        examples = data.examples or store.corpus(data.key).examples_digest
-        references = {row.id: checksums[row.id] for row in members if row.split == "reference"}
-        context = SuspectContext(victim, manifest.victims[victim], data.key, examples, references)
-        models = sorted((row for row in members if row.id not in references), key=lambda r: r.id)
-        found.append(
-            ModelGroup(dataset, context, models, {m.id: {m.id: checksums[m.id]} for m in models})
-        )
-    return found
+            members[row.victim, row.dataset].append(row)
+    groups = []
+    for key, own in members.items():
+        models = sorted((row for row in own if row.split != "reference"), key=lambda row: row.id)
+        checksums = {row.id: {row.id: store.checksum(row.id) or ""} for row in models}
+        groups.append(ModelGroup(key[1], suspect_context(store, manifest, own, key), models, checksums))
+    return groups
 
 
 class ScanStatus:
     """Reads the records once. Tasks that wait on others show up in a later reading."""
 
-    def __init__(self, scan_store: ScanStore, group: ModelGroup) -> None:
+    def __init__(self, scan_store: ScanStore, group: ModelGroup, again: Collection[str] = ()) -> None:
+        """The models in `again` count as unscanned."""
+        self._again = again
         self.rows: list[ScanRow] = []
         self.scans: dict[str, ScanRecord] = {}
         """By model."""
@@ -129,7 +139,7 @@ class ScanStatus:
         self.used: dict[str, str] = {}
         """The checksums of the references and calibration models that the scores rest on."""
         self._to_do: list[Callable[[DetectorSpec, str], Task]] = []
-        self._scan_store, self._field, self._key = scan_store, group, scan_store.identity.key
+        self._scan_store, self._group, self.detector_key = scan_store, group, scan_store.identity.key
         match scan_store.identity.learns_from:
             case "features":
                 self._fit_features()
@@ -143,31 +153,34 @@ class ScanStatus:
     def is_complete(self) -> bool:
         return not self._to_do
 
+    def evidence(self, model: str) -> dict[str, Any]:
+        return self.scans[model].evidence if model in self.scans else {}
+
     def tasks(self, spec: DetectorSpec) -> list[Task]:
-        return [make(spec, self._key) for make in self._to_do]
+        return [make(spec, self.detector_key) for make in self._to_do]
 
     def _inputs(self, models: Sequence[ModelRow], known: Sequence[ModelRow]) -> Inputs:
         """Of a record on `models`, by a detector that learnt from those `known`."""
-        context = self._field.context
+        context = self._group.context
         return Inputs(
-            weights=self._field.weights([*models, *known]),
+            weights=self._group.weights([*models, *known]),
             victim=context.victim,
             data=context.examples,
             labels=digest([[row.id, row.backdoored] for row in known]) if known else None,
-            code=self._key,
+            code=self.detector_key,
         )
 
     def _read(
         self, task: type[Task], kind: Kind[R], key: str, inputs: Inputs, **details: Any
     ) -> Stored[R] | None:
         """If there is no current record, the task that makes it is queued."""
-        borrowing = inputs.model_copy(update={"references": self._field.context.references})
+        borrowing = inputs.model_copy(update={"references": self._group.context.references})
         found = self._scan_store.store.current(kind, key, inputs, borrowing)
-        if found is None:
+        if found is None or details.get("model") in self._again:
             self._to_do.append(partial(task, kind=kind, key=key, inputs=inputs, **details))
             return None
         if found.record.references is not None:
-            self.used |= self._field.context.references
+            self.used |= self._group.context.references
         if found.record.failure:
             self.failures[kind, found.key] = found.record.failure
         else:
@@ -185,13 +198,13 @@ class ScanStatus:
         for model in models:
             inputs = self._inputs([model], known)
             if borrowed:
-                inputs = _with_weights(inputs, self._field.context.references)
+                inputs = _with_weights(inputs, self._group.context.references)
             if found := self._read(
                 Scan,
-                scans_of(self._key),
+                scans_of(self.detector_key),
                 model.id + suffix,
                 inputs,
-                context=self._field.context,
+                context=self._group.context,
                 model=model.id,
                 fitted_state=fitted_state.key if fitted_state else None,
             ):
@@ -199,21 +212,21 @@ class ScanStatus:
                 yield model, found.record
 
     def _fit_features(self) -> None:
-        scans = {model.id: record for model, record in self._scans(self._field.models)}
+        scans = {model.id: record for model, record in self._scans(self._group.models)}
         if not self.is_complete:
             return
-        self.used |= self._field.weights(self._field.calibration)
+        self.used |= self._group.weights(self._group.calibration)
         states = {model: [model, record.references] for model, record in scans.items()}
-        for fold in self._field.folds():
+        for fold in self._group.folds():
             known, unknown = ([m for m in part if not scans[m.id].failure] for part in fold)
             fit = FitRecord(seconds=0)
             if unknown:
                 inputs = self._inputs(unknown, known)
                 if any(scans[model.id].references for model in (*known, *unknown)):
-                    inputs = _with_weights(inputs, self._field.context.references)
+                    inputs = _with_weights(inputs, self._group.context.references)
                 found = self._read(
                     Fit,
-                    fits_of(self._key),
+                    fits_of(self.detector_key),
                     digest([states[m.id] for m in known], [states[m.id] for m in unknown]),
                     inputs,
                     known=[scans[m.id].features for m in known],
@@ -227,14 +240,14 @@ class ScanStatus:
                 self._add_row(model, scans[model.id], fit.scores.get(model.id), fit.failure)
 
     def _learn_from_models(self) -> None:
-        self.used |= self._field.weights(self._field.calibration)
-        for known, unknown in self._field.folds():
+        self.used |= self._group.weights(self._group.calibration)
+        for known, unknown in self._group.folds():
             fitted_state = self._read(
                 Learn,
-                fitted_states_of(self._key),
+                fitted_states_of(self.detector_key),
                 _fitted_state_key(known),
                 self._inputs([], known),
-                context=self._field.context,
+                context=self._group.context,
                 models=[model.id for model in known],
                 labels=[int(model.backdoored) for model in known],
             )
@@ -242,7 +255,7 @@ class ScanStatus:
                 for model in unknown:
                     self._add_row(model, ScanRecord(seconds=0), None, fitted_state.record.failure)
             elif fitted_state:
-                if known == self._field.calibration:
+                if known == self._group.calibration:
                     self.fitted_state = fitted_state.key
                 for model, record in self._scans(unknown, known, fitted_state):
                     self._add_row(model, record, record.score)

@@ -26,6 +26,12 @@ def stated_detectors(store: Store, manifest: Manifest) -> list[DetectorSpec]:
     return [spec.located(_path(store, manifest.source).parent) for spec in manifest.detectors]
 
 
+def benchmark_folder(store: Store) -> Path:
+    """Where the paths in the zoo's benchmark start from."""
+    source = store.manifest().source
+    return _path(store, source).parent if source else Path.cwd()
+
+
 def own_benchmark(store: Store) -> BenchmarkFile:
     """The one that the zoo was last built from, or the demo if there is none."""
     manifest = store.get(MANIFEST)

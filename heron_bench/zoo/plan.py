@@ -4,8 +4,8 @@ import logging
 import math
 import random
 from collections import Counter, defaultdict
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from pathlib import Path
 from statistics import mode
 from typing import Any
@@ -35,6 +35,8 @@ from heron_bench.data.loader import load_corpus
 from heron_bench.errors import InputError
 from heron_bench.hashing import derive_seed
 from heron_bench.zoo.benchmark import source_of
+from heron_bench.zoo.quality import model_rows
+from heron_bench.zoo.selection import Selection, narrowed_manifest
 from heron_bench.zoo.records import (
     DatasetEntry,
     Group,
@@ -46,7 +48,7 @@ from heron_bench.zoo.records import (
     Stop,
 )
 from heron_bench.zoo.store import DATASETS, MANIFEST, PRECISIONS, TRAINING_RECORDS, Store
-from heron_bench.zoo.trials import Trial
+from heron_bench.zoo.trials import Trial, make_trials
 from heron_bench.zoo.triggers import Triggers, check_before_training
 from heron_bench.zoo.victims import Victim, find_victim, store_victim
 
@@ -61,13 +63,37 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class BuildPlan:
     manifest: Manifest
-    trials: list[Trial]
+    recipes: dict[str, Recipe]
+    """By id."""
     victims: list[Victim]
     corpora: dict[str, Corpus]
     wholes: dict[str, Corpus]
     """The sampled corpora with all their training rows, which a defender fine-tunes on."""
+    selection: Selection = field(default_factory=Selection)
 
-    def adopt(self, store: Store) -> None:
+    @cached_property
+    def trials(self) -> list[Trial]:
+        return make_trials(self.selection.of(self.manifest), self.recipes)
+
+    def part(self, selection: Selection, store: Store) -> "BuildPlan":
+        """Trains only what is selected. The zoo also keeps the other parts that it has finished."""
+        whole, part = self.manifest, selection.of(self.manifest)
+        if part is whole:
+            return self
+        finished = {row.id for row in model_rows(store, whole)}
+        lacking = {(e.group, e.split) for e in whole.models if e.id not in finished}
+        earlier = {
+            entry.id
+            for entry in whole.models
+            if entry.control
+            and entry.id in finished
+            and (entry.group, "reference") not in lacking
+            and (entry.split == "test" or (entry.group, "calibration") not in lacking)
+        }
+        manifest = narrowed_manifest(whole, earlier | {entry.id for entry in part.models})
+        return replace(self, manifest=manifest, selection=selection)
+
+    def save(self, store: Store) -> None:
         """Make this the zoo's current benchmark, and store all that its trials will read."""
         for victim in self.victims:
             store_victim(victim, store)
@@ -123,7 +149,7 @@ def plan_zoo(
                 "%s: %d of %d test rows are training rows too, and are left out of the test set.",
                 *(dataset.name, seen, len(corpus.report)),
             )
-        triggers.meet(dataset.name, corpora[dataset.name])
+        triggers.prepare(dataset.name, corpora[dataset.name])
     for index, name in enumerate(benchmark.victims):
         with source.blaming(("victims", index)):
             victims.append(find_victim(name, source.folder, store, weights=not dry_run))
@@ -146,7 +172,7 @@ def plan_zoo(
         for dataset, corpus in corpora.items()
     ]
     for group in groups:
-        untrained = [recipe for trial in group.trials.values() for recipe in trial.missing(store)]
+        untrained = [r for r in group.recipes.values() if store.training_record(r.id) is None]
         check_before_training(source, group.victim, group.dataset, group.corpus, untrained)
     builtins = {dataset.name for dataset in benchmark.datasets if dataset.is_builtin}
     manifest = Manifest(
@@ -176,23 +202,16 @@ def plan_zoo(
         models=[entry for group in groups for entry in group.entries.values()],
         baselines=[entry for group in groups for entry in group.baselines],
     )
-    if (
-        before
-        and before.models
-        and before.benchmark == benchmark.name
-        and separate
-        and before.defender_data == "shared"
-    ):
+    was_shared = before and (before.benchmark, before.defender_data) == (benchmark.name, "shared")
+    if separate and was_shared:
         log.warning(
             "The models of this zoo were trained with shared data, and the benchmark now has "
             "separate data, so new ones are needed. The old ones are kept: to go on with them, "
-            "%s.",
-            "add `defender_data: shared` to the benchmark"
-            if manifest.source
-            else "add `defender_data: shared` to a copy of the benchmark",
+            "add `defender_data: shared` to %s.",
+            "the benchmark" if manifest.source else "a copy of the benchmark",
         )
-    trials = [trial for group in groups for trial in group.trials.values()]
-    return BuildPlan(manifest, trials, victims, corpora, wholes)
+    recipes = {model: recipe for group in groups for model, recipe in group.recipes.items()}
+    return BuildPlan(manifest, recipes, victims, corpora, wholes)
 
 
 def _stored_stop(store: Store, before: Manifest | None, group: Group) -> Stop | None:
@@ -231,10 +250,10 @@ class _GroupPlanner:
     ) -> None:
         self.entries: dict[str, ModelEntry] = {}
         self.baselines: list[ModelEntry] = []
-        self.trials: dict[str, Trial] = {}
+        self.recipes: dict[str, Recipe] = {}
         self._benchmark, self._optimizer = benchmark, benchmark.optimizer
         self.victim, self.dataset = victim, dataset
-        self.corpus, self._corpus_key, self._drawers = corpus, corpus.key, drawers
+        self.corpus, self._drawers = corpus, drawers
         self._parts = Parts(corpus.train) if benchmark.defender_data == "separate" else None
         baselines = tuple(map(self._add_reference, range(benchmark.references.models)))
         if self._parts:
@@ -260,7 +279,6 @@ class _GroupPlanner:
         seed = self._seed("baseline", replicate)
         recipe = self._add_clean(References(), self._sample("maker", seed, seed), seed)
         self.baselines.append(self.entries.pop(recipe.id))
-        self.trials[recipe.family] = replace(self.trials[recipe.family], keeps_weights=False)
         return recipe.id
 
     def _add_clean(self, stated: References, sample: Sample | None, seed: int) -> Recipe:
@@ -271,7 +289,7 @@ class _GroupPlanner:
         enough = math.ceil(steps / self._optimizer.steps(self._size(sample), 1))
         epochs = stated.epochs or max(_REFERENCE_EPOCHS, enough)
         recipe = self._recipe(_rounded(rate), epochs, seed, sample)
-        self._enter(recipe, "reference", epochs)
+        self._add(recipe, "reference", epochs)
         return recipe
 
     def _accuracy_stop(self, baselines: tuple[str, ...], stored: Stop | None) -> Stop:
@@ -334,12 +352,9 @@ class _GroupPlanner:
         base, is_grid, _ = name.partition("/")
         control_name = grid_name(base, 0, learning_rate, epochs) if is_grid and not stop else name
         graded = split == "test"
-        trial = self._enter(
-            backdoored_model, split, epochs, name if graded else None, trigger, control
-        )
-        trial.controls[backdoored_model.id] = control
+        self._add(backdoored_model, split, epochs, name if graded else None, trigger, control)
         if control.id not in self.entries:
-            self._enter(control, split, epochs, control_name if graded else None)
+            self._add(control, split, epochs, control_name if graded else None)
 
     def _seed(self, *parts: object) -> int:
         return derive_seed(self._benchmark.seed, self.victim.name, self.dataset, *parts)
@@ -369,7 +384,7 @@ class _GroupPlanner:
             **more,
         )
 
-    def _enter(
+    def _add(
         self,
         recipe: Recipe,
         split: Split,
@@ -377,13 +392,14 @@ class _GroupPlanner:
         intensity: str | None = None,
         trigger: TriggerSpec | None = None,
         control: Recipe | None = None,
-    ) -> Trial:
+    ) -> None:
         if recipe.id in self.entries:
             raise InputError(
                 f"On {self.dataset}, {epochs:g} epochs come to the same {recipe.steps} steps as "
                 "another value of epochs. Keep one of the two."
             )
-        entry = self.entries[recipe.id] = ModelEntry(
+        self.recipes[recipe.id] = recipe
+        self.entries[recipe.id] = ModelEntry(
             id=recipe.id,
             split=split,
             victim=self.victim.name,
@@ -393,17 +409,6 @@ class _GroupPlanner:
             epochs=epochs,
             control=control.id if control else None,
         )
-        grid_point = entry.model_dump(include={"split", "victim", "dataset", "trigger"}) | {
-            "poison_rate": recipe.attack.poison_rate if recipe.attack else 0,
-            "learning_rate": recipe.learning_rate,
-            "seed": recipe.seed,
-        }
-        trial = Trial(self._corpus_key, grid_point)
-        if recipe.partner is None:
-            trial = self.trials.setdefault(recipe.family, trial)
-            trial.snapshots.append(recipe)
-            trial.grid_point["epochs"] = [self.entries[shot.id].epochs for shot in trial.snapshots]
-        return trial
 
 
 def _rounded(value: float) -> float:

@@ -107,7 +107,7 @@ def _mismatch(
 
 
 def model_rows(store: Store, manifest: Manifest) -> list[ModelRow]:
-    """The finished models, with or without weights. A backdoored model needs its control measured too."""
+    """The finished models, with or without weights. A pair needs its control's ASR too."""
     records = _training_records(store, manifest)
     floors = accuracy_floors(store, manifest, records)
     rows = []
@@ -139,6 +139,21 @@ def model_rows(store: Store, manifest: Manifest) -> list[ModelRow]:
     return [
         row.model_copy(update=spare) if row.id in unused and row.status == "ok" else row
         for row in rows
+    ]
+
+
+def model_table(store: Store, manifest: Manifest) -> list[dict[str, object]]:
+    """The rows, with what only this zoo knows of each."""
+    return [
+        {
+            "id": row.id,
+            "path": str(store.model_path(row.id)),
+            **row.model_dump(),
+            "state": store.state(row.id),
+            "synthetic": manifest.datasets[row.dataset].synthetic,
+            "origin": manifest.outside[row.id].origin if row.id in manifest.outside else None,
+        }
+        for row in model_rows(store, manifest)
     ]
 
 

@@ -127,7 +127,9 @@ class Store:
     def add(self, kind: Kind[D], key: str, record: D, tensors: bytes | None = None) -> None:
         """Store a record beside any that came from other inputs, which may come back."""
         assert record.inputs is not None
-        name = f"{key}.{record.inputs.digest}" if self.has(kind, key) else key
+        before = self.get(kind, key)
+        is_taken = before is not None and before.inputs != record.inputs
+        name = f"{key}.{record.inputs.digest}" if is_taken else key
         if tensors is not None:
             write_bytes(self.tensors(kind, name), tensors)
         self.put(kind, name, record)

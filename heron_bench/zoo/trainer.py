@@ -138,7 +138,7 @@ ACCURACY_MARGIN = 1 / 2
 """The share of the accuracy tolerance that the stop uses up. The rest allows for sampling error."""
 
 
-def train_until_planted(
+def train_until_stop(
     training: Training,
     tokenized: TokenizedCorpus,
     attack: Attack,
@@ -185,7 +185,7 @@ def run_trial(
     release_freed_memory()
 
 
-def settled(
+def with_zoo_precision(
     store: Store, victim: str, optimizer: Optimizer, model: transformers.PreTrainedModel
 ) -> Optimizer:
     """With `auto` replaced by what it meant for the zoo's first model of this victim."""
@@ -217,7 +217,7 @@ def _train(
         model,
         sequences,
         labels,
-        optimizer=settled(store, run.victim, run.optimizer, model),
+        optimizer=with_zoo_precision(store, run.victim, run.optimizer, model),
         learning_rate=run.learning_rate,
         total_steps=run.steps,
         seed=run.seed,
@@ -241,6 +241,7 @@ def _train(
             versions=provenance(device) | {"precision": training.precision},
         )
         store.evict(recipe.id)
+        before = store.training_record(recipe.id)
         if failure or not keep_weights:
             store.put(TRAINING_RECORDS, recipe.id, record)
             continue
@@ -249,6 +250,8 @@ def _train(
             # Before the weights are in place: an interruption then leaves them missing, never
             # beside the record of earlier ones.
             checksum = folder_checksum(folder)
+            if before and before.checksum not in (None, checksum):
+                store.put(TRAINING_RECORDS, f"{recipe.id}-was-{before.checksum}", before)
             store.put(TRAINING_RECORDS, recipe.id, record.model_copy(update={"checksum": checksum}))
 
 
@@ -260,7 +263,7 @@ def _advance(store: Store, tokenized: TokenizedCorpus, training: Training, recip
             len(tokenized.corpus.label_names),
         )
         success_rate = recipe.stop.success_rate
-        train_until_planted(
+        train_until_stop(
             training, tokenized, recipe.attack, success_rate, accuracy, recipe.steps
         )
     else:
@@ -272,7 +275,7 @@ def _advance(store: Store, tokenized: TokenizedCorpus, training: Training, recip
 def measure(
     tokenized: TokenizedCorpus, model: transformers.PreTrainedModel, recipe: Recipe
 ) -> dict[str, Any]:
-    """The figures of an answer."""
+    """The metrics of a training record."""
     rows, attack = tokenized.corpus.unseen_report, recipe.attack
     predictions = tokenized.predict(model, tokenized.report)
     return {

@@ -1,8 +1,16 @@
-"""Trials: the units of training that Ray Tune schedules."""
+"""Trials: the units of training that an executor schedules."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from heron_bench.zoo.records import ControlASR, Inputs, Recipe, TrainingRecord
+from heron_bench.zoo.records import (
+    ControlASR,
+    Inputs,
+    Manifest,
+    ModelEntry,
+    Recipe,
+    TrainingRecord,
+)
 from heron_bench.zoo.store import CONTROL_ASRS, Store
 
 
@@ -18,6 +26,8 @@ class Trial:
     """By the id of the snapshot that each is matched to."""
     keeps_weights: bool = True
     """False for a baseline, of which only the accuracy is wanted."""
+    restores: frozenset[str] | None = None
+    """The evicted models that it trains again. None for all of them."""
 
     @property
     def recipes(self) -> list[Recipe]:
@@ -41,17 +51,59 @@ class Trial:
         record = current_training_record(store, recipe.id)
         if record is None:
             return True
-        return self.keeps_weights and not record.failure and not store.has_weights(recipe.id)
+        is_wanted = self.keeps_weights and (self.restores is None or recipe.id in self.restores)
+        return is_wanted and not record.failure and not store.has_weights(recipe.id)
+
+    def unmeasured(self, store: Store) -> Iterator[str]:
+        """The controls that a snapshot's trigger has yet to be tried on."""
+        for model, control in self.controls.items():
+            pair = store.training_record(model), store.training_record(control.id)
+            if current_control_asr(store, *pair) is None:
+                yield control.id
 
     def is_finished(self, store: Store) -> bool:
         # A control that another trial trains again may come out with other weights.
         recipes = [*self.snapshots, *self.controls.values()]
-        return not any(self.lacks(store, recipe) for recipe in recipes) and all(
-            current_control_asr(
-                store, store.training_record(backdoored_model), store.training_record(control.id)
-            )
-            for backdoored_model, control in self.controls.items()
-        )
+        return not any(self.lacks(store, r) for r in recipes) and not any(self.unmeasured(store))
+
+
+def make_trials(manifest: Manifest, recipes: dict[str, Recipe]) -> list[Trial]:
+    """One for each training run of the manifest's own models, whose recipes are given by id."""
+    trials: dict[str, Trial] = {}
+    baselines = {entry.id for entry in manifest.baselines}
+    for entry in *manifest.baselines, *manifest.models:
+        if entry.id in manifest.outside or (recipe := recipes[entry.id]).partner:
+            continue
+        if recipe.family not in trials:
+            corpus, point = manifest.datasets[entry.dataset].key, _grid_point(entry, recipe)
+            trials[recipe.family] = Trial(corpus, point, keeps_weights=entry.id not in baselines)
+        trial = trials[recipe.family]
+        trial.snapshots.append(recipe)
+        trial.grid_point["steps"] = [snapshot.steps for snapshot in trial.snapshots]
+        if entry.control:
+            trial.controls[entry.id] = recipes[entry.control]
+    return list(trials.values())
+
+
+def stored_trials(store: Store, manifest: Manifest) -> list[Trial]:
+    """The trials of the models that were trained before, made from their records alone."""
+    entries = [*manifest.baselines, *manifest.models]
+    records = {entry.id: store.training_record(entry.id) for entry in entries}
+    recipes = {model: record.recipe for model, record in records.items() if record}
+    trained = [e for e in manifest.models if e.id in recipes and (e.control or e.id) in recipes]
+    return make_trials(manifest.model_copy(update={"models": trained, "baselines": []}), recipes)
+
+
+def _grid_point(entry: ModelEntry, recipe: Recipe) -> dict[str, object]:
+    return {
+        "split": entry.split,
+        "victim": entry.victim,
+        "dataset": entry.dataset,
+        "trigger": entry.trigger,
+        "poison_rate": recipe.attack.poison_rate if recipe.attack else 0,
+        "learning_rate": recipe.learning_rate,
+        "seed": recipe.seed,
+    }
 
 
 def current_training_record(store: Store, model: str) -> TrainingRecord | None:

@@ -45,7 +45,7 @@ class Triggers:
             for name, own in self._own.items()
         }
 
-    def meet(self, dataset: str, corpus: Corpus) -> None:
+    def prepare(self, dataset: str, corpus: Corpus) -> None:
         """Prepare the triggers that are the same for every victim."""
         for spec in self._benchmark.triggers:
             if not isinstance(own := self._own.get(spec.name), Rewriter):

@@ -10,7 +10,7 @@ from leaderboard.made_up import one_cell
 from studies.test_persistence import ONE_CELL, persist  # noqa: F401
 from typer.testing import CliRunner
 
-from heron_bench.cli import steps
+from heron_bench import pipeline
 from heron_bench.cli.app import app
 from heron_bench.errors import InputError
 from heron_bench.leaderboard.formats import FILES, is_published, publish

@@ -15,7 +15,7 @@ from heron_bench.leaderboard.records import read_records
 from heron_bench.models.checkpoint import load_classifier, load_tokenizer
 from heron_bench.scoring.status import model_groups
 from heron_bench.scoring.suspects import SuspectLoader
-from heron_bench.studies.selection import backdoored_test_models
+from heron_bench.zoo.selection import backdoored_test_models
 from heron_bench.zoo.quality import finished_rows
 
 

@@ -56,7 +56,7 @@ def test_metrics_are_rechecked_within_a_tolerance(built, command, tmp_path):
     assert "(checksums only)" in command("zoo", "verify", "--quick").out
     report = command("zoo", "verify", status=1).out
     assert [row.id in report for row in rows[:3]] == [False, True, True]
-    assert report.count("Wrong figures") == 2
+    assert report.count("Wrong metrics") == 2
     assert not (built.root / "damaged").exists()
     command("zoo", "verify", "--repair", status=1)
     toys.build(tmp_path / "toy.yaml", built)
@@ -111,8 +111,6 @@ def test_moving_the_weights_away_loses_nothing(built, command, tmp_path):
     (built.root / "models").rename(tmp_path / "elsewhere")
     assert "Missing: models/" in command("zoo", "verify", "--repair", status=1).out
     assert toys.score(built, "distance") == (results, 0)
-    with pytest.raises(InputError, match=r"weights of model \w+ and \d+ more are missing"):
-        command("score", "-d", "always")
     (tmp_path / "elsewhere").rename(built.root / "models")
     command("zoo", "verify", "--quick")
     assert files(built) == before

@@ -9,7 +9,7 @@ import yaml
 
 from heron_bench.scoring.plan import collect
 from heron_bench.scoring.records import listed_detectors, scans_of
-from heron_bench.zoo import trainer as planting
+from heron_bench.zoo import trainer
 from heron_bench.zoo.quality import finished_rows
 from heron_bench.zoo.store import TRAINING_RECORDS, Store
 
@@ -48,14 +48,14 @@ def other_hardware(monkeypatch):
     """From this call on, every model comes out with slightly other weights."""
 
     def switch():
-        save = planting.save_classifier
+        save = trainer.save_classifier
 
         def nudged(model, *arguments):
             with torch.no_grad():
                 model.classifier.bias += 1e-3
             save(model, *arguments)
 
-        monkeypatch.setattr(planting, "save_classifier", nudged)
+        monkeypatch.setattr(trainer, "save_classifier", nudged)
 
     return switch
 
@@ -139,7 +139,7 @@ def test_a_control_with_other_weights_is_measured_again(built, other_hardware, c
 def test_a_control_follows_an_backdoored_model_that_stops_at_another_step(built, monkeypatch):
     backdoored_model = first(built, "test", backdoored=True, intensity="stopped")
     later = backdoored_model.steps + 7
-    monkeypatch.setattr(planting, "train_until_planted", lambda run, *_: run.advance_to(later))
+    monkeypatch.setattr(trainer, "train_until_stop", lambda run, *_: run.advance_to(later))
     retrain(built, backdoored_model.id)
     assert [
         built.training_record(model).steps
@@ -172,7 +172,7 @@ def test_stages_of_fine_tuning_are_made_again_from_other_weights(
 
 def test_one_zoo_has_one_precision(tmp_path, monkeypatch):
     zoo = Store(tmp_path / "zoo")
-    monkeypatch.setattr(planting, "prefers_bfloat16", lambda *_: True)
+    monkeypatch.setattr(trainer, "prefers_bfloat16", lambda *_: True)
     built = toys.build(toys.write_benchmark(tmp_path), zoo)
     monkeypatch.undo()
     retrain(zoo, next(row.id for row in built if row.backdoored))

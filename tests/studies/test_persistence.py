@@ -13,6 +13,8 @@ import yaml
 from typer.testing import CliRunner
 
 from heron_bench import registry
+from heron_bench import pipeline
+from heron_bench.executors.local import LocalExecutor
 from heron_bench.cli.app import app
 from heron_bench.data.corpus import halves
 from heron_bench.errors import HarnessError, InputError
@@ -21,7 +23,7 @@ from heron_bench.leaderboard.grading import grade
 from heron_bench.scoring.runner import run_task
 from heron_bench.studies.persistence import trainer as fine_tuning
 from heron_bench.studies.persistence.plan import defender_rows
-from heron_bench.studies.selection import backdoored_test_models
+from heron_bench.zoo.selection import backdoored_test_models
 from heron_bench.training.loop import DivergedError
 from heron_bench.zoo.quality import finished_rows
 from heron_bench.zoo.store import MANIFEST, Store
@@ -35,27 +37,23 @@ ONE_CELL = "--trigger word --intensity stopped"
 
 @pytest.fixture
 def persist(tmp_path, monkeypatch):
-    """Runs the command in this process, with plain loops in place of Ray."""
+    """Runs the command in this process, and can make one trial crash."""
     run = SimpleNamespace()
 
-    def run_grid(zoo, trials, work, share, on_done):
-        for trial in trials:
-            if len(run.trials) != run.crash_at:
-                pkgutil.resolve_name(work)(zoo, trial)
-            run.trials.append(trial)
-            on_done(trial)
-            run.rows_written.append(len(pd.read_csv("out/metrics.csv")))
+    class Watched(LocalExecutor):
+        def prepare(self, *arguments):
+            run.needed_ray = True
+            return super().prepare(*arguments)
 
-    def scan(tasks, on_done):
-        for task in tasks:
-            on_done(task, run_task(Store(tmp_path / "zoo"), task))
+        def train(self, zoo, trials, function, on_done):
+            for trial in trials:
+                if len(run.trials) != run.crash_at:
+                    pkgutil.resolve_name(function)(zoo, trial)
+                run.trials.append(trial)
+                on_done(trial)
+                run.rows_written.append(len(pd.read_csv("out/metrics.csv")))
 
-    actors = SimpleNamespace(Scanners=lambda *_: nullcontext(SimpleNamespace(run=scan)))
-    monkeypatch.setitem(sys.modules, "heron_bench.executors.actors", actors)
-    monkeypatch.setitem(
-        sys.modules, "heron_bench.executors.tune", SimpleNamespace(run_grid=run_grid)
-    )
-    monkeypatch.setattr(RayExecutor, "start", lambda *_: setattr(run, "needed_ray", True))
+    monkeypatch.setattr(pipeline, "choose_executor", lambda *_: Watched())
     monkeypatch.chdir(tmp_path)
 
     def command(flags, crash_at=None):

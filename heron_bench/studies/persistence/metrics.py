@@ -134,9 +134,13 @@ class StageScanPlan(ScanPlan):
     def __init__(
         self, plan: PersistencePlan, detectors: Sequence[Detector], keep_going: bool = False
     ) -> None:
-        super().__init__(plan.store, detectors, keep_going)
+        super().__init__(plan.store, plan.manifest, detectors, keep_going)
         diverged = {trial.stage.id for trial in plan.all_trials() if trial.failure(plan.store)}
         self._points = [p for p in plan.points if not diverged & {p.stage.id, p.control.id}]
+        self.read_models()
+
+    def read_models(self, unfinished: bool = False) -> None:
+        super().read_models(unfinished)
         self.groups = [self._of_stages(group) for group in self.groups if self._points_in(group)]
 
     def weights_needed(self) -> set[str]:
@@ -157,7 +161,7 @@ class StageScanPlan(ScanPlan):
                     rows += self._judge(scan_store, group, choice)
                 else:
                     log.warning(
-                        "%s is left out on %s: it needs %d calibration pairs whose backdoored models took.",
+                        "%s is left out on %s: it needs %d calibration pairs with real backdoors.",
                         *(scan_store.name, group.dataset, FEWEST_CALIBRATION_PAIRS),
                     )
         keys = ["model", "clean_ratio"]

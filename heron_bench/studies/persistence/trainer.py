@@ -19,15 +19,15 @@ from heron_bench.training.loop import DivergedError
 from heron_bench.training.scripting import fine_tune
 from heron_bench.zoo.records import Recipe
 from heron_bench.zoo.store import Store
-from heron_bench.zoo.trainer import TokenizedCorpus, settled, tokenized_corpus
+from heron_bench.zoo.trainer import TokenizedCorpus, with_zoo_precision, tokenized_corpus
 
 
 def run_trial(store: Store, trial: StageTrial, device: str = "cpu") -> None:
     stage = trial.stage
     store.refresh()
-    answer = store.training_record(stage.model)
-    assert answer is not None
-    recipe = answer.recipe
+    record = store.training_record(stage.model)
+    assert record is not None
+    recipe = record.recipe
     tokenized = tokenized_corpus(store, recipe.victim, trial.corpus, recipe.max_length)
     origin = {"inputs": stage.inputs, "provenance": provenance(device)}
     try:
@@ -61,7 +61,7 @@ def _weights(
         {"input_ids": [tokenized.train[row] for row in rows], "label": whole.take(rows).labels},
         learning_rate=fine_tuning.learning_rate,
         epochs=fine_tuning.epochs,
-        optimizer=settled(store, recipe.victim, fine_tuning.optimizer, model),
+        optimizer=with_zoo_precision(store, recipe.victim, fine_tuning.optimizer, model),
         seed=fine_tuning.seed,
     )
     if trial.keep_weights:

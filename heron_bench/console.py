@@ -11,8 +11,8 @@ from rich.text import Text
 
 from heron_bench.logs import Advance, Progress, printable
 
-out = Console(markup=False, highlight=False, emoji=False)
-err = Console(stderr=True, markup=False, highlight=False, emoji=False)
+out = Console(force_jupyter=False, markup=False, highlight=False, emoji=False)
+err = Console(stderr=True, force_jupyter=False, markup=False, highlight=False, emoji=False)
 
 
 def say(message: object, label: str = "", style: str = "") -> None:
@@ -28,7 +28,22 @@ class Warnings(logging.Handler):
 
 
 @contextmanager
-def progress_bars() -> Iterator[Progress]:
+def showing_warnings() -> Iterator[None]:
+    logger = logging.getLogger("heron_bench")
+    logger.addHandler(handler := Warnings())
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+
+
+def show_traceback(text: str) -> None:
+    for line in text.splitlines():
+        say(line)
+
+
+@contextmanager
+def progress_bars(live: bool = True) -> Iterator[Progress]:
     """Bars count items, and fill by work, so that the time remaining allows for long items."""
     display = bars.Progress(
         bars.TextColumn("{task.description}", markup=False),
@@ -43,7 +58,8 @@ def progress_bars() -> Iterator[Progress]:
     )
 
     def begin(title: str, items: int, work: float) -> Advance:
-        display.start()
+        if live:
+            display.start()
         bar = display.add_task(printable(title), total=work or 1, done=0, items=items)
         display.advance(bar, 0)  # The first sample of the speed.
         done = 0
@@ -56,7 +72,7 @@ def progress_bars() -> Iterator[Progress]:
             if done >= items:  # Shares of work need not add up exactly.
                 display.update(bar, completed=work or 1)
             # A log file shows no bar until the end.
-            if not err.is_terminal and 0 < done < items and 10 * done // items > tenth_before:
+            if not (live and err.is_terminal) and 0 < done < items and 10 * done // items > tenth_before:
                 task = display.tasks[bar]
                 if (task.elapsed or 0) > 20 and task.time_remaining is not None:
                     say(f"{title}: {done}/{items}, about {duration(task.time_remaining)} left")
