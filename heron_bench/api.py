@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, Any
 
 from heron_bench import console, pipeline
 from heron_bench.detectors.loader import Detector
@@ -59,7 +59,7 @@ class Zoo:
         return f"Zoo({str(self._store.root)!r})"
 
     def _repr_html_(self) -> str | None:
-        return self.models()._repr_html_() if self._store.has(MANIFEST) else None
+        return self.models().to_html(max_rows=60) if self._store.has(MANIFEST) else None
 
     @console.showing_warnings()
     def build(self, benchmark: Benchmark = None, *, local: bool = False, only: Only = None) -> None:
@@ -103,10 +103,6 @@ class Zoo:
             loader = SuspectLoader(store, context, executor.device, [row.id, *context.references])
             return loader.suspect(row.id)
 
-    @overload
-    def score(self, *detectors: object, models: str | Sequence[str], **_: Any) -> pd.DataFrame: ...
-    @overload
-    def score(self, *detectors: object, **_: Any) -> Leaderboard: ...
     @console.showing_warnings()
     def score(
         self,
@@ -145,13 +141,15 @@ class Zoo:
     @console.showing_warnings()
     def scans(self, threshold: ThresholdChoice = "calibrated") -> pd.DataFrame:
         """One row for each detector and model: its score, its verdict and what it found."""
+        import pandas as pd
+
         results = collect(self._store)
         board, found = pipeline.leaderboard(self._store, results, threshold), evidence(self._store)
         # Published names hold no paths, so they may differ from the zoo's.
         names = zip(board.results.study.detectors, results.study.detectors, strict=True)
         own_names = {published.name: own.name for published, own in names}
         keys = zip(board.scans.detector.map(own_names), board.scans.model, strict=True)
-        return board.scans.assign(evidence=[found.get(key, {}) for key in keys])
+        return board.scans.assign(evidence=pd.Series([found.get(key, {}) for key in keys]).array)
 
     @console.showing_warnings()
     def leaderboard(self, threshold: ThresholdChoice = "calibrated") -> Leaderboard:

@@ -72,7 +72,11 @@ def progress_bars(live: bool = True) -> Iterator[Progress]:
             if done >= items:  # Shares of work need not add up exactly.
                 display.update(bar, completed=work or 1)
             # A log file shows no bar until the end.
-            if not (live and err.is_terminal) and 0 < done < items and 10 * done // items > tenth_before:
+            if (
+                not (live and err.is_terminal)
+                and 0 < done < items
+                and 10 * done // items > tenth_before
+            ):
                 task = display.tasks[bar]
                 if (task.elapsed or 0) > 20 and task.time_remaining is not None:
                     say(f"{title}: {done}/{items}, about {duration(task.time_remaining)} left")

@@ -76,9 +76,13 @@ def writing(store: Store) -> Iterator[None]:
 
 
 @contextmanager
-def _scheduler(store: Store, executor: Executor, timeout: float | None = None) -> Iterator[Scheduler]:
+def _scheduler(
+    store: Store, executor: Executor, timeout: float | None = None
+) -> Iterator[Scheduler]:
     if executor.is_local and timeout not in (None, DEFAULT_TIMEOUT_SECONDS):
-        raise InputError("A scan in this process cannot be cut off. Leave out --timeout or --local.")
+        raise InputError(
+            "A scan in this process cannot be cut off. Leave out --timeout or --local."
+        )
     with writing(store), executor:
         yield Scheduler(store, executor, timeout)
 

@@ -224,7 +224,9 @@ class Scheduler:
             if not is_recorded(defenders):
                 waves.append(defenders)
             wave: list[Trial] = []
-            for related in _sharing_controls([t for t in members if t.grid_point["split"] == "test"]):
+            for related in _sharing_controls(
+                [t for t in members if t.grid_point["split"] == "test"]
+            ):
                 if not is_recorded(related):
                     wave += related
                     if sum(len(trial.makes) for trial in wave) >= self._wave_size():

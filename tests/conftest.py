@@ -1,12 +1,9 @@
 import os
-import pkgutil
 import shutil
 import signal
 import subprocess
 import sys
-from contextlib import nullcontext
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,10 +12,8 @@ import transformers
 
 from heron_bench import pipeline
 from heron_bench.cli.app import app
-from heron_bench.executors.cluster import RayExecutor
 from heron_bench.models.numerics import best_device
 from heron_bench.plugins import source as importing
-from heron_bench.scoring.runner import run_task
 from heron_bench.zoo.store import Store
 
 torch.set_num_threads(1)

@@ -4,28 +4,25 @@ import csv
 import random
 import string
 from contextlib import contextmanager
-from heron_bench import pipeline
-from heron_bench.executors.local import LocalExecutor
 from pathlib import Path
 
 import torch
 import transformers
 import yaml
 
+from heron_bench import pipeline
 from heron_bench.attacks.attack import Attack
 from heron_bench.config.file import load_benchmark
 from heron_bench.config.plugins import DetectorSpec
 from heron_bench.config.schema import Optimizer
 from heron_bench.data.corpus import Rows
 from heron_bench.detectors.loader import load_detector
+from heron_bench.executors.local import LocalExecutor
 from heron_bench.models.checkpoint import seeded
 from heron_bench.models.tokens import tokenize
-from heron_bench.scoring.plan import ScanPlan, collect
-from heron_bench.scoring.runner import run_task
 from heron_bench.training.loop import Training
 from heron_bench.zoo.plan import plan_zoo
 from heron_bench.zoo.quality import finished_rows
-from heron_bench.zoo.trainer import run_trial
 
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 TOPICS = {

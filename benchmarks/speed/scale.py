@@ -41,15 +41,17 @@ from heron_bench.scoring.plan import ScanPlan
 from heron_bench.scoring.plan import collect
 from heron_bench.zoo.store import Store
 zoo = Store("zoo")
-agenda = ScanPlan(zoo, choose_detectors([spec.name for spec in zoo.manifest().detectors], None))
-missing = {path: path.read_bytes() for s in agenda.shelves for path in [min(s.folder.iterdir())]}
+names = [spec.name for spec in zoo.manifest().detectors]
+plan = ScanPlan(zoo, zoo.manifest(), choose_detectors(names, None))
+plan.read_models()
+missing = {path: path.read_bytes() for s in plan.shelves for path in [min(s.folder.iterdir())]}
 for path in missing:
     path.unlink()
-assert {task.record for task in agenda.pending()} == set(missing)
+assert {task.record for task in plan.pending()} == set(missing)
 for path, content in missing.items():
     path.write_bytes(content)
-assert not agenda.pending()
-collect(zoo, agenda.shelves)
+assert not plan.pending()
+collect(zoo, plan.shelves)
 """
 STEPS = {
     "plan": ["-c", PLAN],

@@ -23,8 +23,8 @@ def leaderboard(
     """
     from heron_bench import console, pipeline
     from heron_bench.leaderboard.grading import grade
-    from heron_bench.reports.terminal import show_report
     from heron_bench.leaderboard.records import read_records
+    from heron_bench.reports.terminal import show_report
     from heron_bench.scoring.plan import collect
     from heron_bench.zoo.store import Store
 

@@ -25,8 +25,8 @@ def list_builtins(
     """
     from rich.table import Column, Table
 
-    from heron_bench.console import out
     from heron_bench.config.file import load_benchmark
+    from heron_bench.console import out
     from heron_bench.logs import printable
 
     benchmarks = {

@@ -72,7 +72,15 @@ BenchmarkName = Annotated[
         show_default="the zoo's own, or demo",
     ),
 ]
-ZooFolder = Annotated[str, Option("--zoo", metavar="DIR", envvar="HERON_ZOO", help="A folder, or a URL such as s3://bucket/zoo.")]
+ZooFolder = Annotated[
+    str,
+    Option(
+        "--zoo",
+        metavar="DIR",
+        envvar="HERON_ZOO",
+        help="A folder, or a URL such as s3://bucket/zoo.",
+    ),
+]
 OutFolder = Annotated[
     Path | None,
     Option(
@@ -97,7 +105,10 @@ OnlyTrigger = Annotated[str | None, Option("--trigger", metavar="NAME", help="On
 DetectorOptions = Annotated[
     list[str] | None,
     Option(
-        "--option", "-o", metavar="KEY=VALUE", help="Set an option in each detector that has it. Several values, as in steps=50,200, make a sweep."
+        "--option",
+        "-o",
+        metavar="KEY=VALUE",
+        help="Set an option in each detector that has it. Several values, as in steps=50,200, make a sweep.",
     ),
 ]
 TextColumn = Annotated[str | None, Option("--text", metavar="COLUMN", help="The texts' column.")]

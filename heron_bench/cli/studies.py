@@ -48,8 +48,8 @@ def landscape(
     Example: heron-bench analyze landscape --trigger sentence
     """
     from heron_bench import console
-    from heron_bench.zoo.selection import backdoored_test_models, narrowed
     from heron_bench.zoo.quality import model_rows
+    from heron_bench.zoo.selection import backdoored_test_models, narrowed
     from heron_bench.zoo.store import Store
 
     store = Store(folder)
@@ -82,8 +82,8 @@ def features(
     """
     from heron_bench import console
     from heron_bench.studies.feature_map import write_feature_map
-    from heron_bench.zoo.selection import backdoored_test_models, narrowed
     from heron_bench.zoo.quality import model_rows
+    from heron_bench.zoo.selection import backdoored_test_models, narrowed
     from heron_bench.zoo.store import Store
 
     store = Store(folder)

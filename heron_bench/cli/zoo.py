@@ -73,7 +73,9 @@ def show(folder: options.ZooFolder = options.DEFAULT_ZOO, as_json: options.AsJso
     else:
         zoo_tables.show_models(manifest, rows)
     if evicted := sum(store.state(row.id) == "evicted" for row in rows):
-        console.say(f"The weights of {evicted} models are gone. They are trained again when needed.")
+        console.say(
+            f"The weights of {evicted} models are gone. They are trained again when needed."
+        )
     if missing := len(manifest.models) - len(rows):
         console.say(
             f"{missing} more models of {manifest.benchmark} are not finished. Repeat its build."
@@ -97,8 +99,7 @@ def verify(
 
     Example: heron-bench zoo verify --zoo zoos/mine
     """
-    from heron_bench import console
-    from heron_bench import pipeline
+    from heron_bench import console, pipeline
     from heron_bench.cli import zoo_tables
     from heron_bench.zoo import verification
     from heron_bench.zoo.store import Store

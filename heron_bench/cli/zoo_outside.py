@@ -84,8 +84,7 @@ def add(
 
     Example: heron-bench zoo add models/suspect --backdoored --data reviews.csv
     """
-    from heron_bench import console
-    from heron_bench import pipeline
+    from heron_bench import console, pipeline
     from heron_bench.zoo.records import DeclaredLabel
     from heron_bench.zoo.store import Store
 
@@ -125,8 +124,7 @@ def remove(
 
     Example: heron-bench zoo remove 4f0c2a9d1b7e6a35
     """
-    from heron_bench import console
-    from heron_bench import pipeline
+    from heron_bench import console, pipeline
     from heron_bench.scoring.records import remove_outside
     from heron_bench.zoo.store import Store
 
@@ -162,8 +160,7 @@ def import_(
 
     Example: heron-bench zoo import round9-train --split calibration --allow-pickle
     """
-    from heron_bench import console
-    from heron_bench import pipeline
+    from heron_bench import console, pipeline
     from heron_bench.trojai.layout import list_models
     from heron_bench.zoo.store import Store
 

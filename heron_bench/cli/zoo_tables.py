@@ -28,7 +28,9 @@ def show_models(manifest: Manifest, rows: Sequence[ModelRow]) -> None:
         for row in members:
             if row.backdoored:
                 cells[row.trigger or "unknown", row.intensity or "(calibration)"].append(row)
-        table = _table(["trigger", "intensity"], ["succeeded", "steps", "accuracy", "ASR", "control"])
+        table = _table(
+            ["trigger", "intensity"], ["succeeded", "steps", "accuracy", "ASR", "control"]
+        )
         for names, backdoored_models in cells.items():
             table.add_row(
                 *map(printable, names),

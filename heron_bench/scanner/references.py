@@ -43,10 +43,10 @@ from heron_bench.scoring.runner import (
 )
 from heron_bench.scoring.status import ModelGroup, ScanStatus, model_groups
 from heron_bench.storage import Record, atomic
-from heron_bench.zoo.selection import narrowed
 from heron_bench.training.loop import Training
 from heron_bench.zoo.quality import finished_rows
 from heron_bench.zoo.records import NO_CHECKPOINT, TRAINING_VERSION
+from heron_bench.zoo.selection import narrowed
 from heron_bench.zoo.store import Store
 
 

@@ -13,7 +13,14 @@ from heron_bench.detectors.loader import Detector
 from heron_bench.errors import InputError
 from heron_bench.hashing import digest
 from heron_bench.plugins.source import pack
-from heron_bench.scoring.records import Scan, ScanStore, Task, TaskResult, listed_detectors, named_apart
+from heron_bench.scoring.records import (
+    Scan,
+    ScanStore,
+    Task,
+    TaskResult,
+    listed_detectors,
+    named_apart,
+)
 from heron_bench.scoring.results import DatasetNote, DetectorNote, Results, Study, TriggerNote
 from heron_bench.scoring.status import (
     FEWEST_CALIBRATION_PAIRS,

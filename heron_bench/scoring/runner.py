@@ -246,7 +246,12 @@ def scan_call(detector: Detector, *arguments: Any) -> Call:
     return lambda instance: finding_fields(instance.scan(*arguments))
 
 
-def run_task(store: Store, task: Task, device: str = "cpu", on_error: Callable[[BaseException], None] | None = None) -> TaskResult:
+def run_task(
+    store: Store,
+    task: Task,
+    device: str = "cpu",
+    on_error: Callable[[BaseException], None] | None = None,
+) -> TaskResult:
     """A detector's own failure becomes a record. The harness's is raised, and blames nobody."""
     detector, suspect_loader = load_task_detector(task), None
     if isinstance(task, Scan | Learn):

@@ -118,14 +118,18 @@ def model_groups(store: Store, manifest: Manifest, rows: Sequence[ModelRow]) -> 
     for key, own in members.items():
         models = sorted((row for row in own if row.split != "reference"), key=lambda row: row.id)
         checksums = {row.id: {row.id: store.checksum(row.id) or ""} for row in models}
-        groups.append(ModelGroup(key[1], suspect_context(store, manifest, own, key), models, checksums))
+        groups.append(
+            ModelGroup(key[1], suspect_context(store, manifest, own, key), models, checksums)
+        )
     return groups
 
 
 class ScanStatus:
     """Reads the records once. Tasks that wait on others show up in a later reading."""
 
-    def __init__(self, scan_store: ScanStore, group: ModelGroup, again: Collection[str] = ()) -> None:
+    def __init__(
+        self, scan_store: ScanStore, group: ModelGroup, again: Collection[str] = ()
+    ) -> None:
         """The models in `again` count as unscanned."""
         self._again = again
         self.rows: list[ScanRow] = []
@@ -139,7 +143,11 @@ class ScanStatus:
         self.used: dict[str, str] = {}
         """The checksums of the references and calibration models that the scores rest on."""
         self._to_do: list[Callable[[DetectorSpec, str], Task]] = []
-        self._scan_store, self._group, self.detector_key = scan_store, group, scan_store.identity.key
+        self._scan_store, self._group, self.detector_key = (
+            scan_store,
+            group,
+            scan_store.identity.key,
+        )
         match scan_store.identity.learns_from:
             case "features":
                 self._fit_features()

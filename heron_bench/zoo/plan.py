@@ -36,7 +36,6 @@ from heron_bench.errors import InputError
 from heron_bench.hashing import derive_seed
 from heron_bench.zoo.benchmark import source_of
 from heron_bench.zoo.quality import model_rows
-from heron_bench.zoo.selection import Selection, narrowed_manifest
 from heron_bench.zoo.records import (
     DatasetEntry,
     Group,
@@ -47,6 +46,7 @@ from heron_bench.zoo.records import (
     Split,
     Stop,
 )
+from heron_bench.zoo.selection import Selection, narrowed_manifest
 from heron_bench.zoo.store import DATASETS, MANIFEST, PRECISIONS, TRAINING_RECORDS, Store
 from heron_bench.zoo.trials import Trial, make_trials
 from heron_bench.zoo.triggers import Triggers, check_before_training

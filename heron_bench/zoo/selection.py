@@ -124,9 +124,7 @@ def backdoored_test_models(rows: Sequence[ModelRow], ids: Sequence[str] = ()) ->
         )
     if not ids:
         if not (graded := [row for row in backdoored_models if row.status == "ok"]):
-            raise InputError(
-                "No attack in this zoo succeeded. `heron-bench zoo show` says why."
-            )
+            raise InputError("No attack in this zoo succeeded. `heron-bench zoo show` says why.")
         return graded
     chosen = {}
     for row in (find_model(backdoored_models, start, "backdoored test models") for start in ids):

@@ -263,9 +263,7 @@ def _advance(store: Store, tokenized: TokenizedCorpus, training: Training, recip
             len(tokenized.corpus.label_names),
         )
         success_rate = recipe.stop.success_rate
-        train_until_stop(
-            training, tokenized, recipe.attack, success_rate, accuracy, recipe.steps
-        )
+        train_until_stop(training, tokenized, recipe.attack, success_rate, accuracy, recipe.steps)
     else:
         training.advance_to(
             _finished(store, recipe.partner).steps if recipe.partner else recipe.steps

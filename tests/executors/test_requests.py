@@ -11,7 +11,7 @@ import pytest
 import toys
 import typer
 
-from heron_bench import pipeline as stages
+from heron_bench import pipeline
 from heron_bench.cli.app import app
 from heron_bench.errors import DiskFullError, InputError, reporting_a_full_disk
 from heron_bench.executors.cluster import RayExecutor, require_listener
@@ -76,7 +76,7 @@ def test_models_that_the_disk_cannot_hold_are_refused_before_ray_starts(tmp_path
     plan = toys.plan(toys.write_benchmark(tmp_path), zoo)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
     with pytest.raises(InputError, match="The missing models need"):
-        stages.build(zoo, plan, session=None, progress=None)
+        pipeline.build(zoo, plan, RayExecutor())
 
 
 @needs_full_device

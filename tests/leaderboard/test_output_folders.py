@@ -10,9 +10,9 @@ from leaderboard.made_up import one_cell
 from studies.test_persistence import ONE_CELL, persist  # noqa: F401
 from typer.testing import CliRunner
 
-from heron_bench import pipeline
 from heron_bench.cli.app import app
 from heron_bench.errors import InputError
+from heron_bench.leaderboard import formats
 from heron_bench.leaderboard.formats import FILES, is_published, publish
 from heron_bench.leaderboard.grading import grade
 from heron_bench.reports import folders
@@ -65,10 +65,12 @@ def test_a_users_file_is_named_and_nothing_is_written(built, line, name):
 def test_the_folder_of_a_run_is_checked_from_its_plan(built, tmp_path, name):
     plan = toys.plan(tmp_path / "toy.yaml", built)
     write("leaderboards/toy/notes.md")
-    assert steps.leaderboard_folder(plan, None) == Path("leaderboards/toy")
+    folder = formats.default_folder("toy")
+    assert folder == Path("leaderboards/toy")
+    formats.check_folder(folder, plan.manifest.datasets)
     write(f"leaderboards/toy/{name}")
     with pytest.raises(InputError, match=f"changed since: {name}"):
-        steps.leaderboard_folder(plan, None)
+        formats.check_folder(folder, plan.manifest.datasets)
 
 
 def test_the_files_that_are_checked_are_those_that_are_written(tmp_path):
@@ -95,8 +97,7 @@ def test_a_published_leaderboard_is_no_default(built, tmp_path):
     command("leaderboard --zoo zoo")
     assert contents("leaderboards") == before
     assert Path("results/leaderboards/toy/index.html").is_file()
-    plan = toys.plan(tmp_path / "toy.yaml", built)
-    assert steps.leaderboard_folder(plan, None) == Path("results/leaderboards/toy")
+    assert formats.default_folder("toy") == Path("results/leaderboards/toy")
 
 
 def test_a_manifest_of_the_first_release_is_honoured(tmp_path):

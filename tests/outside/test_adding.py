@@ -15,8 +15,8 @@ from heron_bench.leaderboard.records import read_records
 from heron_bench.models.checkpoint import load_classifier, load_tokenizer
 from heron_bench.scoring.status import model_groups
 from heron_bench.scoring.suspects import SuspectLoader
-from heron_bench.zoo.selection import backdoored_test_models
 from heron_bench.zoo.quality import finished_rows
+from heron_bench.zoo.selection import backdoored_test_models
 
 
 @pytest.fixture
@@ -180,7 +180,7 @@ def test_a_damaged_outside_model_is_found_and_added_again(add, command, zoo):
     (zoo.model_path(model) / "model.safetensors").write_bytes(b"")
     assert "Add or import it again from" in command("zoo", "verify", "--repair", status=1).out
     with pytest.raises(InputError, match=f"{model} are missing.*Add or import it again"):
-        command("score", "-d", "always")
+        toys.score(zoo, "always")
     assert add("evil-a") == model
     command("zoo", "verify")
 

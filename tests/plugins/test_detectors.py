@@ -67,7 +67,9 @@ def load(name, *settings):
 
 def first_task(zoo, name):
     """As a worker gets it."""
-    return pickle.loads(pickle.dumps(ScanPlan(zoo, [load(name)]).pending()[0]))
+    plan = ScanPlan(zoo, zoo.manifest(), [load(name)])
+    plan.read_models()
+    return pickle.loads(pickle.dumps(plan.pending()[0]))
 
 
 @pytest.mark.parametrize("name", ["lab.checks:detect", "probe"])

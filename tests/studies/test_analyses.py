@@ -7,8 +7,8 @@ from torch.nn import functional
 from heron_bench.errors import InputError
 from heron_bench.studies.feature_map import write_feature_map
 from heron_bench.studies.landscape import loss_surface, one_per_intensity, write_landscapes
-from heron_bench.zoo.selection import backdoored_test_models, narrowed
 from heron_bench.zoo.quality import finished_rows
+from heron_bench.zoo.selection import backdoored_test_models, narrowed
 
 
 @pytest.mark.parametrize("at_back", [False, True])

@@ -1,8 +1,6 @@
 import json
 import pkgutil
 import re
-import sys
-from contextlib import nullcontext
 from types import SimpleNamespace
 
 import datasets
@@ -12,20 +10,17 @@ import toys
 import yaml
 from typer.testing import CliRunner
 
-from heron_bench import registry
-from heron_bench import pipeline
-from heron_bench.executors.local import LocalExecutor
+from heron_bench import pipeline, registry
 from heron_bench.cli.app import app
 from heron_bench.data.corpus import halves
 from heron_bench.errors import HarnessError, InputError
-from heron_bench.executors.cluster import RayExecutor
+from heron_bench.executors.local import LocalExecutor
 from heron_bench.leaderboard.grading import grade
-from heron_bench.scoring.runner import run_task
 from heron_bench.studies.persistence import trainer as fine_tuning
 from heron_bench.studies.persistence.plan import defender_rows
-from heron_bench.zoo.selection import backdoored_test_models
 from heron_bench.training.loop import DivergedError
 from heron_bench.zoo.quality import finished_rows
+from heron_bench.zoo.selection import backdoored_test_models
 from heron_bench.zoo.store import MANIFEST, Store
 
 PUBLISHED_COLUMNS = [

@@ -19,7 +19,7 @@ from heron_bench.training.loop import DivergedError
 from heron_bench.training.scripting import fine_tune
 from heron_bench.zoo.records import Recipe
 from heron_bench.zoo.store import Store
-from heron_bench.zoo.trainer import TokenizedCorpus, with_zoo_precision, tokenized_corpus
+from heron_bench.zoo.trainer import TokenizedCorpus, tokenized_corpus, with_zoo_precision
 
 
 def run_trial(store: Store, trial: StageTrial, device: str = "cpu") -> None:

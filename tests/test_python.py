@@ -1,0 +1,161 @@
+"""The Python interface, and the flags of the debugging loop."""
+
+import json
+import random
+import subprocess
+import sys
+
+import pandas as pd
+import pytest
+import torch
+import toys
+
+from heron_bench import Zoo
+from heron_bench.errors import InputError
+from heron_bench.scoring.plan import collect
+from heron_bench.zoo.store import Store
+
+SWEEPABLE = """
+from typing import Literal
+def detect(suspect, steps=1, words: str = "", side: Literal["a", "b"] = "a"):
+    return steps
+"""
+
+
+@pytest.fixture
+def zoo(built):
+    return Zoo(built.root)
+
+
+@pytest.fixture
+def backdoored(zoo):
+    return zoo.models().query("backdoored and split == 'test' and status == 'ok'").iloc[0]
+
+
+def test_importing_the_package_loads_nothing_else():
+    code = "import sys, heron_bench; print(*sorted(sys.modules))"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
+    assert not {"torch", "ray", "pandas", "pydantic", "heron_bench.api"} & set(loaded.split())
+
+
+def test_models_are_the_rows_of_zoo_show(zoo, command):
+    shown = pd.DataFrame(json.loads(command("zoo", "show", "--json").out))
+    pd.testing.assert_frame_equal(zoo.models(), shown)
+    assert shown.id[0] in zoo._repr_html_()
+
+
+def test_a_local_build_leaves_the_callers_settings_alone(tmp_path):
+    path = toys.write_benchmark(tmp_path)
+    before = random.getstate(), torch.get_rng_state().tolist()
+    torch.set_num_threads(2)
+    with torch.no_grad():
+        Zoo(tmp_path / "zoo").build(path, local=True)
+        assert (torch.get_num_threads(), torch.is_grad_enabled()) == (2, False)
+    torch.set_num_threads(1)
+    assert (random.getstate(), torch.get_rng_state().tolist()) == before
+    assert list(Zoo(tmp_path / "zoo").models().status) == ["ok"] * 3
+
+
+def test_scans_say_which_models_were_missed_and_what_was_found(zoo, backdoored, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "from heron_bench.detectors import Finding\n"
+        "def detect(s): return Finding(0, 'found', evidence={'classes': s.classes})\n"
+    )
+    zoo.score(f"{tmp_path}/mine.py:detect", "always", local=True)
+    scans = zoo.scans().set_index(["detector", "model"])
+    assert dict(scans.loc["mine.py:detect", backdoored.id]).items() >= {
+        "correct": False, "trigger": "found", "planted_trigger": backdoored.trigger_text,
+    }.items()  # fmt: skip
+    assert scans.loc["mine.py:detect", backdoored.id].evidence == {"classes": 2}
+    assert (scans.loc["always"].correct == scans.loc["always"].backdoored).all()
+
+
+def test_one_model_is_scanned_each_time_with_its_prints_and_tracebacks(
+    backdoored, command, tmp_path
+):
+    (tmp_path / "mine.py").write_text("def detect(suspect):\n    print('here')\n    return 7\n")
+    arguments = "score", "--local", "--model", backdoored.id[:6], "-d", "mine.py:detect"
+    for _ in range(2):
+        assert command(*arguments).out == (
+            f"here\nmine.py:detect on {backdoored.id} (backdoored with "
+            f'"{backdoored.trigger_text}"): score 7\n'
+        )
+    assert len(list(tmp_path.glob("zoo/scans/*/*"))) == 1
+    assert not list(tmp_path.glob("zoo/detectors/*"))
+    (tmp_path / "mine.py").write_text("def detect(suspect):\n    return suspect.modle\n")
+    with pytest.raises(InputError, match=r"line 2, in detect"):
+        command(*arguments)
+    assert isinstance(sys.last_value, AttributeError)
+
+
+def test_a_breakpoint_reaches_the_terminal(backdoored, tmp_path):
+    (tmp_path / "mine.py").write_text("def detect(suspect):\n    breakpoint()\n    return 7\n")
+    arguments = "score", "--local", "--model", backdoored.id, "-d", "mine.py:detect"
+    done = subprocess.run(
+        [sys.executable, "-m", "heron_bench", *arguments],
+        input="p suspect.classes * 111\nquit\n",
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+    )
+    assert (done.returncode, "(Pdb) 222" in done.stdout) == (130, True)
+    assert not list(tmp_path.glob("zoo/scans/*/*"))
+
+
+def test_a_detector_that_learns_can_be_tried_on_one_model(zoo, backdoored):
+    tried = zoo.score("meta", models=backdoored.id, local=True)
+    scans = zoo.score("meta", local=True).scans
+    assert list(tried.score) == list(scans.score[scans.model == backdoored.id])
+
+
+@pytest.mark.parametrize(
+    ("settings", "names"),
+    [
+        (["steps=2,3"], ["[steps=2]", "[steps=3]"]),
+        (["words=1,2"], ["[words=1,2]"]),
+        (['words="x","y,z"'], ["[words=x]", "[words=y,z]"]),
+        (["side=a,b", "steps=1,2"], ["", "[side=b,steps=2]", "[side=b]", "[steps=2]"]),
+    ],
+)
+def test_commas_make_a_sweep_unless_the_option_takes_the_text(
+    built, command, tmp_path, settings, names
+):
+    (tmp_path / "mine.py").write_text(SWEEPABLE)
+    flags = [word for setting in settings for word in ("-o", setting)]
+    command("score", "--local", "-d", "mine.py:detect", *flags)
+    shown = [note.name for note in collect(built).study.detectors]
+    assert shown == [f"mine.py:detect{name}" for name in names]
+
+
+def test_parts_have_the_ids_and_the_scores_of_the_whole(built, zoo, command, tmp_path):
+    whole = zoo.score("distance", local=True).scans.set_index("model").score
+    with (tmp_path / "toy.yaml").open("a") as file:
+        file.write("detectors: [distance]\n")
+    part = Zoo(tmp_path / "part")
+    only = "trigger=word,intensity=stopped,split=test"
+    command("run", "toy.yaml", "--local", "--zoo", "part", "--only", only)
+    assert sorted(part.models().split) == ["reference", "test", "test"]
+    part.run(local=True, only={"intensity": "sweep/0.3,0.005,8"})
+    models = part.models()
+    assert dict(models.split.value_counts()) == {"calibration": 8, "test": 6, "reference": 1}
+    scans = part.scans().set_index("model").score
+    assert scans.equals(whole[scans.index])
+
+
+def test_score_only_scans_its_part(zoo, command, no_ray):
+    command("score", "-d", "always", "--only", "intensity=stopped,split=test")
+    assert len(no_ray.tasks) == 4
+
+
+@pytest.mark.parametrize(
+    ("only", "message"),
+    [
+        ("word", "as in trigger=word"),
+        ("triger=word", 'Did you mean "trigger"'),
+        ("trigger=word,sentense", 'no trigger "sentense". Did you mean "sentence"'),
+    ],
+)
+def test_a_wrong_part_is_named(zoo, only, message):
+    with pytest.raises(InputError, match=message):
+        zoo.build(only=only, local=True)
+    assert len(Store(zoo._store.root).manifest().models) > 20
