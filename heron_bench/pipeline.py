@@ -15,6 +15,7 @@ from heron_bench.detectors.loader import Detector, load_detector
 from heron_bench.errors import InputError, require_posix
 from heron_bench.executors import Executor
 from heron_bench.logs import log_to
+from heron_bench.models.opener import weights_size
 from heron_bench.registry import DEFAULT_TIMEOUT_SECONDS
 from heron_bench.scheduler import Scheduler
 from heron_bench.scoring.plan import ScanPlan, collect, require_calibration
@@ -24,7 +25,6 @@ from heron_bench.zoo.benchmark import own_benchmark, unknown_source
 from heron_bench.zoo.plan import BuildPlan, plan_zoo
 from heron_bench.zoo.selection import Selection
 from heron_bench.zoo.store import MANIFEST, Store
-from heron_bench.zoo.victims import weights_size
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -11,13 +11,14 @@ from heron_bench import console
 from heron_bench.errors import HarnessError, InputError
 from heron_bench.executors import Executor
 from heron_bench.logs import Progress
+from heron_bench.models.opener import weights_size
 from heron_bench.scoring.plan import ScanPlan
 from heron_bench.scoring.records import Fit, Task, TaskResult
 from heron_bench.zoo.benchmark import benchmark_folder
 from heron_bench.zoo.records import NO_CHECKPOINT
 from heron_bench.zoo.store import Store
 from heron_bench.zoo.trials import Trial, steps_to_train, stored_trials
-from heron_bench.zoo.victims import find_victim, store_victim, weights_size
+from heron_bench.zoo.victims import find_victim, store_victim
 
 # Enough that few workers stand idle while the slowest model of a wave ends.
 _MODELS_PER_SLOT_IN_A_WAVE = 4

@@ -44,10 +44,11 @@ zoo = Store("zoo")
 names = [spec.name for spec in zoo.manifest().detectors]
 plan = ScanPlan(zoo, zoo.manifest(), choose_detectors(names, None))
 plan.read_models()
-missing = {path: path.read_bytes() for s in plan.shelves for path in [min(s.folder.iterdir())]}
+firsts = [min(zoo.root.glob(f"scans/{key}/*")) for key in plan.names]
+missing = {path: path.read_bytes() for path in firsts}
 for path in missing:
     path.unlink()
-assert {task.record for task in plan.pending()} == set(missing)
+assert {zoo.path(task.kind, task.key) for task in plan.pending()} == set(missing)
 for path, content in missing.items():
     path.write_bytes(content)
 assert not plan.pending()
