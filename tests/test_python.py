@@ -56,6 +56,32 @@ def test_a_local_build_leaves_the_callers_settings_alone(tmp_path):
     assert list(Zoo(tmp_path / "zoo").models().status) == ["ok"] * 3
 
 
+def test_a_dict_is_a_benchmark_that_the_zoo_remembers(tmp_path, command):
+    toys.write_benchmark(tmp_path).unlink()
+    zoo = Zoo("zoo")
+    zoo.build(toys.BENCHMARK, local=True)
+    assert "Nothing to train: all 3 models" in command("zoo", "build").err
+
+
+def test_a_suspect_is_what_a_detector_is_handed(zoo, backdoored):
+    def detect(suspect, scale=1):
+        bias = (
+            suspect.model.classifier.bias[0].item()
+            - suspect.references[0].classifier.bias[0].item()
+        )
+        return scale * bias + len(suspect.examples) + suspect.victim.config.hidden_size
+
+    suspect = zoo.suspect(backdoored.id[:8])
+    tried = zoo.score(detect, models=backdoored.id, sweep={"scale": [1, 2]}, local=True)
+    assert list(tried.detector) == ["detect", "detect[scale=2]"]
+    assert list(tried.score) == [detect(suspect), detect(suspect, 2)]
+
+
+def test_two_functions_of_one_name_are_refused(zoo):
+    with pytest.raises(InputError, match="Two different detectors are called"):
+        zoo.score(lambda suspect: 1, lambda suspect: 2, local=True)
+
+
 def test_scans_say_which_models_were_missed_and_what_was_found(zoo, backdoored, tmp_path):
     (tmp_path / "mine.py").write_text(
         "from heron_bench.detectors import Finding\n"

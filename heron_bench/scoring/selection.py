@@ -2,15 +2,20 @@
 
 import itertools
 import json
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from inspect import Parameter
 from pathlib import Path
 from typing import Any
 
 from heron_bench.config.plugins import DETECTOR, DetectorSpec
-from heron_bench.detectors.loader import Detector, load_detector
+from heron_bench.detectors.loader import Detector, detector_from_object, load_detector
 from heron_bench.errors import InputError
-from heron_bench.plugins.options import option_parameters
+from heron_bench.plugins.objects import ObjectPlugin
 from heron_bench.plugins.plugin import resolve
+
+_Load = Callable[[dict[str, Any]], Detector]
 
 
 class _Text(str):
@@ -41,30 +46,45 @@ def with_options(
 
     One that is also `stated` in the benchmark starts from the options that it has there.
     """
-    specs = [spec for detector in detectors for spec in _specs(detector, stated)]
-    accepted = [option_parameters(resolve(DETECTOR, spec.name)) for spec in specs]
+    candidates = [each for detector in detectors for each in _candidates(detector, stated)]
     # An option that none of them has goes to all, so that the first refuses it by name.
-    strays = options.keys() - {key for keys in accepted for key in keys}
+    strays = options.keys() - {key for _, parameters in candidates for key in parameters}
     chosen = []
-    for spec, parameters in zip(specs, accepted, strict=True):
+    for load, parameters in candidates:
         keys = [key for key in options if key in parameters or key in strays]
-        axes = [_values(spec, key, options[key], parameters.get(key)) for key in keys]
-        for values in itertools.product(*axes):
-            chosen.append(load_detector(spec.with_options(dict(zip(keys, values, strict=True)))))
+        axes = [_values(load, key, options[key], parameters.get(key)) for key in keys]
+        chosen += [load(dict(zip(keys, each, strict=True))) for each in itertools.product(*axes)]
     return distinct(chosen)
 
 
 def distinct(detectors: Sequence[Detector]) -> list[Detector]:
-    return list({detector.identity.key: detector for detector in detectors}.values())
+    """Files of one name are told apart by their folders, and nothing else can be."""
+    kept = list({detector.identity.key: detector for detector in detectors}.values())
+    names = Counter(detector.identity.name for detector in kept if not detector.file_source)
+    if repeated := [name for name, count in names.items() if count > 1]:
+        raise InputError(f"Two different detectors are called {repeated[0]}. Rename one.")
+    return kept
 
 
-def _specs(detector: object, stated: Sequence[DetectorSpec]) -> list[DetectorSpec]:
-    assert isinstance(detector, str)
+def _candidates(
+    detector: object, stated: Sequence[DetectorSpec]
+) -> list[tuple[_Load, Mapping[str, Parameter]]]:
+    """How to load it with options, and which options it has."""
+    if not isinstance(detector, str):
+        parameters = ObjectPlugin(DETECTOR, detector).load().options
+        return [(partial(detector_from_object, detector), parameters)]
     named = DetectorSpec(name=detector).checked().located(Path.cwd())
-    return [spec for spec in stated if spec.name == named.name] or [named]
+    specs = [spec for spec in stated if spec.name == named.name] or [named]
+    return [(partial(_load, spec), resolve(DETECTOR, spec.name).options) for spec in specs]
 
 
-def _values(spec: DetectorSpec, key: str, given: Sequence[Any], parameter: Any) -> Sequence[Any]:
+def _load(spec: DetectorSpec, options: dict[str, Any]) -> Detector:
+    return load_detector(spec.with_options(options))
+
+
+def _values(
+    load: _Load, key: str, given: Sequence[Any], parameter: Parameter | None
+) -> Sequence[Any]:
     """Commas make a sweep, except in a text that the option takes as it is."""
     if not (given and isinstance(given[0], _Text)):
         return given
@@ -78,7 +98,7 @@ def _values(spec: DetectorSpec, key: str, given: Sequence[Any], parameter: Any) 
     if isinstance(listed, list) and (text.startswith('"') or not takes_text):
         return listed
     try:
-        load_detector(spec.with_options({key: text}))
+        load({key: text})
     except InputError as error:
         if f'"{key}"' in str(error):
             return [_parsed(part) for part in text.split(",")]

@@ -1,8 +1,11 @@
 """Finding a zoo's own benchmark again, wherever the project has been copied or moved to."""
 
 import os
+from contextlib import chdir
 from dataclasses import replace
 from pathlib import Path
+
+from pydantic_core import to_jsonable_python
 
 from heron_bench import registry
 from heron_bench.config.file import BenchmarkFile, load_benchmark
@@ -11,12 +14,17 @@ from heron_bench.errors import InputError
 from heron_bench.zoo.records import BenchmarkPath, Manifest
 from heron_bench.zoo.store import MANIFEST, Store
 
+_NO_FILE = "(dict)"
+
 
 def source_of(benchmark: BenchmarkFile, store: Store) -> BenchmarkPath | None:
-    if benchmark.path is None or benchmark.path in registry.builtin_benchmarks().values():
+    if benchmark.path in registry.builtin_benchmarks().values():
         return None
-    path = benchmark.folder.resolve() / benchmark.path.name
-    return BenchmarkPath(from_zoo=os.path.relpath(path, store.root.resolve()), absolute=str(path))
+    path = benchmark.folder.resolve() / (benchmark.path.name if benchmark.path else _NO_FILE)
+    content = None if benchmark.path else to_jsonable_python(benchmark.document.data)
+    return BenchmarkPath(
+        from_zoo=os.path.relpath(path, store.root.resolve()), absolute=str(path), content=content
+    )
 
 
 def stated_detectors(store: Store, manifest: Manifest) -> list[DetectorSpec]:
@@ -37,6 +45,9 @@ def own_benchmark(store: Store) -> BenchmarkFile:
     manifest = store.get(MANIFEST)
     if manifest is None or not manifest.models:
         return load_benchmark("demo")
+    if manifest.source and isinstance(manifest.source.content, dict):
+        with chdir(benchmark_folder(store)):
+            return load_benchmark(manifest.source.content)
     if manifest.source and _path(store, manifest.source).is_file():
         return load_benchmark(_path(store, manifest.source))
     if manifest.source or manifest.benchmark not in registry.builtin_benchmarks():

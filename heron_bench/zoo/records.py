@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import cache, cached_property
 from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, JsonValue
 
 from heron_bench.attacks.attack import Attack
 from heron_bench.config.plugins import DetectorSpec
@@ -249,6 +249,8 @@ class BenchmarkPath(Value, frozen=True):
 
     from_zoo: str
     absolute: str
+    content: JsonValue = None
+    """Of a benchmark that was given as a dict. The paths then name no file, only its folder."""
 
 
 class Manifest(Record, frozen=True):
