@@ -24,7 +24,7 @@ app = typer.Typer(
 app.command()(benchmark.run)
 app.add_typer(zoo.app, name="zoo")
 app.command(cls=options.SeveralValues)(benchmark.score)
-app.command()(leaderboard.leaderboard)
+app.command(cls=options.SeveralValues)(leaderboard.leaderboard)
 app.command(cls=options.SeveralValues)(studies.persist)
 app.command()(scan.scan)
 app.add_typer(studies.analyze, name="analyze")

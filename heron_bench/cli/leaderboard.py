@@ -9,29 +9,40 @@ from heron_bench.cli import options
 
 
 def leaderboard(
+    context: typer.Context,
     folder: options.ZooFolder = options.DEFAULT_ZOO,
     out: options.OutFolder = None,
     threshold: options.ThresholdChoice = options.Threshold.calibrated,
     records: Annotated[
         Path | None,
-        typer.Option(metavar="DIR", help="Redraw a published leaderboard, with no zoo."),
+        typer.Option(
+            metavar="DIR",
+            help="Redraw a published leaderboard. With --zoo, add the zoo's detectors to it.",
+        ),
+    ] = None,
+    detectors: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--detector",
+            "-d",
+            metavar="NAME[=LABEL]...",
+            help="Show only these, in this order and under these labels.",
+        ),
     ] = None,
 ) -> None:
     """Print and write the tables of every detector that has been scored.
 
     Example: heron-bench leaderboard --out site/
     """
-    from heron_bench import console, pipeline
-    from heron_bench.leaderboard.grading import grade
-    from heron_bench.leaderboard.records import read_records
+    from heron_bench import console
+    from heron_bench.leaderboard.sources import load_leaderboard
     from heron_bench.reports.terminal import show_report
-    from heron_bench.scoring.plan import collect
     from heron_bench.zoo.store import Store
 
-    if records:
-        board = grade(read_records(records), threshold.value)
-    else:
-        store = Store(folder)
-        board = pipeline.leaderboard(store, collect(store), threshold.value)
+    # A redraw must not pick up the default zoo, or the one in HERON_ZOO.
+    origin = context.get_parameter_source("folder")
+    uses_zoo = records is None or (origin is not None and origin.name == "COMMANDLINE")
+    store = Store(folder) if uses_zoo else None
+    board = load_leaderboard(store, records, detectors or (), threshold.value)
     show_report(board.report, console.out)
     console.say(f"Wrote the leaderboards to {board.publish(out)}.")

@@ -1,9 +1,11 @@
 """Thresholds and probabilities. Nothing here is ever shown a test model."""
 
 import math
-from collections.abc import Iterable, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal, Self
+from functools import cached_property
+from typing import Literal
 
 import numpy as np
 
@@ -18,63 +20,27 @@ FALSE_ALARM_PERCENT = 5
 
 
 @dataclass(frozen=True)
-class LogisticFit:
-    """Logistic regression on standardised scores, with a unit L2 penalty on the slope."""
-
-    magnitude: float
-    mean: float
-    spread: float
-    slope: float
-    intercept: float
-
-    @classmethod
-    def of(cls, backdoored: Sequence[float], clean: Sequence[float]) -> Self:
-        scores = np.array([*backdoored, *clean])
-        labels = np.repeat([1.0, 0.0], [len(backdoored), len(clean)])
-        # Scaling first keeps the squares of very large or very small scores in range.
-        magnitude = float(np.abs(scores).max()) or 1.0
-        scaled = scores / magnitude
-        mean, spread = float(scaled.mean()), float(scaled.std()) or 1.0
-        design = np.column_stack([(scaled - mean) / spread, np.ones(len(scores))])
-        penalty = np.diag([1.0, 0.0])
-        weights = np.zeros(2)
-        for _ in range(100):
-            predicted = _sigmoid(design @ weights)
-            gradient = design.T @ (predicted - labels) + penalty @ weights
-            hessian = (design.T * predicted * (1 - predicted)) @ design + penalty
-            step = np.linalg.solve(hessian, gradient)
-            weights -= step
-            if np.abs(step).max() < 1e-12:
-                break
-        return cls(magnitude, mean, spread, float(weights[0]), float(weights[1]))
-
-    def probabilities(self, scores: Floats) -> Floats:
-        """The chance of a backdoor. A failed scan, whose score is not finite, gets 0.5."""
-        with np.errstate(over="ignore"):
-            standard = ((scores / self.magnitude - self.mean) / self.spread).clip(-1e100, 1e100)
-        return np.where(np.isfinite(scores), _sigmoid(self.slope * standard + self.intercept), 0.5)
-
-
-def _sigmoid(logits: Floats) -> Floats:
-    return np.exp(-np.logaddexp(0, -logits))
-
-
-@dataclass(frozen=True)
 class DetectorCalibration:
-    """What one detector learnt from the calibration models of one victim and dataset."""
+    """What the calibration models of one victim and dataset say about one detector's scores."""
 
     threshold: float | None
     source: ThresholdSource
-    fit: LogisticFit | None
     backdoored: int
     clean: int
     """These two count the scans that succeeded."""
     failed: int
+    scores: tuple[list[float], list[float]]
+    """Of the backdoored models, and of the clean ones."""
 
     @property
     def expected_false_alarms(self) -> float:
         """The chance that a new clean model outranks the calibrated threshold, ties aside."""
         return (_allowed_alarms(self.clean) + 1) / (self.clean + 1)
+
+    @cached_property
+    def probabilities(self) -> Callable[[Floats], Floats] | None:
+        """Turns scores into chances of a backdoor. It takes calibration models of both classes."""
+        return logistic_fit(*self.scores) if self.backdoored and self.clean else None
 
 
 def calibrate(
@@ -86,8 +52,8 @@ def calibrate(
     """From the calibration models of one victim and dataset, and a detector's scans of them."""
     scores = {s.model: s.score for s in scans if s.score is not None and math.isfinite(s.score)}
     backdoored, clean = (
-        sorted(scores[m.id] for m in models if m.backdoored == answer and m.id in scores)
-        for answer in (True, False)
+        sorted(scores[m.id] for m in models if m.backdoored == label and m.id in scores)
+        for label in (True, False)
     )
     threshold = detector.threshold
     source: ThresholdSource = "none" if threshold is None else "own"
@@ -96,10 +62,34 @@ def calibrate(
     return DetectorCalibration(
         threshold,
         source,
-        LogisticFit.of(backdoored, clean) if backdoored and clean else None,
         backdoored=len(backdoored),
         clean=len(clean),
         failed=len(models) - len(backdoored) - len(clean),
+        scores=(backdoored, clean),
+    )
+
+
+def logistic_fit(backdoored: Sequence[float], clean: Sequence[float]) -> Callable[[Floats], Floats]:
+    """Logistic regression on standardised scores. A failed scan, which is infinite, gets 0.5."""
+    from sklearn.linear_model import LogisticRegression  # Slow, and only the files need it.
+
+    known = np.array([*backdoored, *clean])
+    # Scaling first keeps the squares of very large or very small scores in range.
+    magnitude = np.abs(known).max() or 1.0
+    mean, spread = (known / magnitude).mean(), (known / magnitude).std() or 1.0
+
+    def standardised(scores: Floats) -> Floats:
+        with np.errstate(over="ignore"):
+            return np.asarray((scores / magnitude - mean) / spread).clip(-1e100, 1e100)[:, None]
+
+    # Published numbers have 12 decimals, which takes Newton's method and a tight tolerance.
+    model = LogisticRegression(solver="newton-cg", tol=1e-14)
+    with warnings.catch_warnings():
+        # The last step can be too small for the loss to show it.
+        warnings.filterwarnings("ignore", ".*line search")
+        model.fit(standardised(known), np.repeat([1, 0], [len(backdoored), len(clean)]))
+    return lambda scores: np.where(
+        np.isfinite(scores), model.predict_proba(standardised(scores))[:, 1], 0.5
     )
 
 

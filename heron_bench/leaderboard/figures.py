@@ -14,7 +14,7 @@ from matplotlib.ticker import PercentFormatter
 from heron_bench import statistics
 from heron_bench.hashing import digest
 from heron_bench.leaderboard.grading import Entry, Grade
-from heron_bench.leaderboard.groups import GridAxis, Group, Level, Stratum, grid_axes
+from heron_bench.leaderboard.groups import GradedGroup, GridAxis, Level, Subset, grid_axes
 from heron_bench.leaderboard.names import figure_path
 from heron_bench.reports.plots import (
     COLOURS,
@@ -51,21 +51,21 @@ FALSE_ALARMS = Measure("False alarms", "false_alarms", COLOURS[1], "dashed")
 AUC = Measure("AUC (no threshold)", "auc", "#777777")
 
 
-def draw_pictures(stratum: Stratum, entries: Sequence[Entry]) -> Iterator[Picture]:
+def draw_pictures(group: GradedGroup, entries: Sequence[Entry]) -> Iterator[Picture]:
     def picture(name: str, title: str, caption: str, figure: Figure) -> Picture:
-        figure.suptitle(_wrapped(f"{title}: {stratum.title}", 11 * figure.get_figwidth()), size=10)
-        mark = digest(stratum.victim, stratum.dataset.name, title)[:8]
-        path = figure_path(name, stratum.dataset.name, mark)
+        figure.suptitle(_wrapped(f"{title}: {group.title}", 11 * figure.get_figwidth()), size=10)
+        mark = digest(group.victim, group.dataset.name, title)[:8]
+        path = figure_path(name, group.dataset.name, mark)
         return Picture(path, title, caption, figure_bytes(figure))
 
-    if not (entries and stratum.pooled.backdoored):
+    if not (entries and group.pooled.backdoored):
         return
     caption = "Lines are 95% intervals. The counts are backdoored + clean models."
-    yield picture("detection", "Detection and false alarms", caption, _detection(stratum, entries))
-    if stratum.pooled.clean:
+    yield picture("detection", "Detection and false alarms", caption, _detection(group, entries))
+    if group.pooled.clean:
         caption = "A marker shows the threshold in use. Failed scans keep a curve from the corners."
-        yield picture("roc", "ROC curves", caption, _roc(stratum, entries))
-    for name, axes in grid_axes(stratum).items():
+        yield picture("roc", "ROC curves", caption, _roc(group, entries))
+    for name, axes in grid_axes(group).items():
         caption = "Each point pools the grid's other axes, and carries a 95% interval."
         yield picture("grid", f"Detection along the grid {name}", caption, _grid(axes, entries))
 
@@ -78,8 +78,8 @@ def _wrapped(text: str, width: float) -> str:
     return textwrap.fill(drawable(text), int(width), max_lines=3, placeholder="...")
 
 
-def _counts(group: Group) -> str:
-    return f"({len(group.backdoored)} + {len(group.clean)})"
+def _counts(subset: Subset) -> str:
+    return f"({len(subset.backdoored)} + {len(subset.clean)})"
 
 
 def _panels(count: int, height: float, margin: float) -> tuple[Figure, list[Axes]]:
@@ -108,11 +108,11 @@ def _legend(figure: Figure, keys: dict[str, Line2D]) -> None:
     )
 
 
-def _detection(stratum: Stratum, entries: Sequence[Entry]) -> Figure:
-    level: Level = "cell" if len(stratum.at("cell")) <= MOST_CELLS else "trigger"
-    groups = stratum.at(level)
-    figure, panels = _panels(len(entries), height=0.6 + 0.32 * len(groups), margin=2.2)
-    rows, keys = np.arange(len(groups)), {}
+def _detection(group: GradedGroup, entries: Sequence[Entry]) -> Figure:
+    level: Level = "cell" if len(group.at("cell")) <= MOST_CELLS else "trigger"
+    subsets = group.at(level)
+    figure, panels = _panels(len(entries), height=0.6 + 0.32 * len(subsets), margin=2.2)
+    rows, keys = np.arange(len(subsets)), {}
     for panel, entry in zip(panels, entries, strict=True):
         measures = _measures(entry)
         for index, measure in enumerate(measures):
@@ -124,32 +124,32 @@ def _detection(stratum: Stratum, entries: Sequence[Entry]) -> Figure:
             keys[measure.label] = Line2D([], [], color=measure.colour, marker="o", ms=4)
         panel.set_title(_wrapped(entry.detector, 26), size=9)
         panel.grid(axis="x", color=GRID_LINES)
-    labels = [_wrapped(f"{', '.join(group.names)} {_counts(group)}", 44) for group in groups]
+    labels = [_wrapped(f"{', '.join(subset.names)} {_counts(subset)}", 44) for subset in subsets]
     panels[0].set_yticks(rows, labels)
-    panels[0].set_ylim(len(groups) - 0.5, -0.5)
+    panels[0].set_ylim(len(subsets) - 0.5, -0.5)
     _legend(figure, keys)
     return figure
 
 
-def _roc(stratum: Stratum, entries: Sequence[Entry]) -> Figure:
-    triggers = [group for group in stratum.at("trigger") if group.clean]
-    groups = [stratum.pooled, *triggers] if len(triggers) > 1 else triggers
-    figure, panels = _panels(len(groups), height=2.4, margin=0.7)
+def _roc(group: GradedGroup, entries: Sequence[Entry]) -> Figure:
+    triggers = [subset for subset in group.at("trigger") if subset.clean]
+    subsets = [group.pooled, *triggers] if len(triggers) > 1 else triggers
+    figure, panels = _panels(len(subsets), height=2.4, margin=0.7)
     keys = {}
-    for panel, group in zip(panels, groups, strict=True):
+    for panel, subset in zip(panels, subsets, strict=True):
         panel.plot([0, 1], [0, 1], color="#bbbbbb", lw=0.8, linestyle="dotted")
         for index, entry in enumerate(entries):
             colour, marker = series_style(index)
             # Earlier curves are wider, so that they still show under a later one.
             width = 2.4 - 1.4 * index / max(1, len(entries) - 1)
-            panel.plot(*statistics.roc_curve(*entry.samples(group)), color=colour, lw=width)
-            grade = entry.grade(group)
+            panel.plot(*statistics.roc_curve(*entry.samples(subset)), color=colour, lw=width)
+            grade = entry.grade(subset)
             if grade.detection and grade.false_alarms:
                 point = grade.false_alarms.value, grade.detection.value
                 panel.plot(*point, marker, color=colour, mec="white", ms=7, zorder=3, clip_on=False)
             keys[entry.detector] = Line2D([], [], color=colour, marker=marker, ms=4)
-        name = group.trigger or "all triggers"
-        panel.set_title(_wrapped(f"{name} {_counts(group)}", 26), size=9)
+        name = subset.trigger or "all triggers"
+        panel.set_title(_wrapped(f"{name} {_counts(subset)}", 26), size=9)
         panel.set_xlabel(FALSE_ALARMS.label, size=8)
         panel.set_box_aspect(1)
         _share_axis(panel, DETECTED.label)
@@ -192,10 +192,10 @@ def _grid(axes: Sequence[GridAxis], entries: Sequence[Entry]) -> Figure:
 def _draw_along(panel: Axes, axis: GridAxis, entry: Entry) -> dict[str, Line2D]:
     """Draw each trigger's lines, side by side so that their intervals do not hide each other."""
     keys, measures = {}, _measures(entry)
-    lines = len(axis.groups) * len(measures)
-    for index, (trigger, points) in enumerate(axis.groups.items()):
+    lines = len(axis.subsets) * len(measures)
+    for index, (trigger, points) in enumerate(axis.subsets.items()):
         colour, marker = series_style(index)
-        grades = [entry.grade(group) for group in points.values()]
+        grades = [entry.grade(subset) for subset in points.values()]
         for order, measure in enumerate(measures):
             shift = min(0.06, 0.5 / lines) * (index * len(measures) + order - (lines - 1) / 2)
             places = [axis.values.index(value) + shift for value in points]

@@ -13,8 +13,8 @@ from heron_bench.leaderboard.grading import Leaderboard
 from heron_bench.leaderboard.groups import SETTINGS
 from heron_bench.leaderboard.names import figure_path
 from heron_bench.leaderboard.page import render_page
-from heron_bench.leaderboard.records import MODELS, SCANS, STUDY, render_records
-from heron_bench.leaderboard.tables import defender_data_note, detection_report, study_tables
+from heron_bench.leaderboard.records import MODELS, SCANS, STUDY, has_checksums, render_records
+from heron_bench.leaderboard.tables import defender_data_note, merge_notes, study_tables
 from heron_bench.reports.folders import OutputFolder
 from heron_bench.reports.renderers import render_latex, render_markdown, spreadsheet_csv
 from heron_bench.reports.tables import Report
@@ -57,12 +57,12 @@ def full_report(board: Leaderboard) -> Report:
     """What the terminal shows, and the further tables and figures."""
     from heron_bench.leaderboard.figures import draw_pictures  # Matplotlib is slow to import.
 
-    report = detection_report(board)
+    report = board.report
     sections = []
-    for section, stratum in zip(report.sections, board.strata, strict=True):
-        entries = board.entries_on(stratum)
-        tables = [*section.tables, *study_tables(stratum, entries)]
-        pictures = list(draw_pictures(stratum, entries))
+    for section, group in zip(report.sections, board.groups, strict=True):
+        entries = board.entries_on(group)
+        tables = [*section.tables, *study_tables(group, entries)]
+        pictures = list(draw_pictures(group, entries))
         sections.append(replace(section, tables=tables, pictures=pictures))
     return replace(report, sections=sections)
 
@@ -103,8 +103,11 @@ def models_csv(results: Results) -> str:
         {**dict(model), "synthetic": model.dataset in synthetic}
         for model in sorted(results.models, key=lambda model: model.id)
     ]
+    columns = [*ModelRow.model_fields, "synthetic"]
+    if not has_checksums(results):
+        columns.remove("checksum")
     # As objects, whole numbers stay whole in a column with blanks.
-    table = pd.DataFrame(rows, columns=[*ModelRow.model_fields, "synthetic"], dtype=object)
+    table = pd.DataFrame(rows, columns=columns, dtype=object)
     return spreadsheet_csv(table.astype(dict.fromkeys(SETTINGS, "float64")))
 
 
@@ -123,7 +126,7 @@ def leaderboard_parquet(board: Leaderboard) -> bytes:
 
 def _header(board: Leaderboard) -> dict[str, object]:
     study = board.results.study
-    return {
+    header: dict[str, object] = {
         "format_version": FORMAT_VERSION,
         "benchmark": study.benchmark,
         "zoo_digest": study.zoo_digest,
@@ -133,6 +136,9 @@ def _header(board: Leaderboard) -> dict[str, object]:
         "datasets": [dataset.model_dump() for dataset in study.datasets],
         "triggers": [trigger.model_dump() for trigger in study.triggers],
     }
+    if study.merges:
+        header["merge_notes"] = merge_notes(study)
+    return header
 
 
 def _rounded(table: pd.DataFrame) -> pd.DataFrame:

@@ -1,4 +1,4 @@
-"""From scan records to the numbers of a leaderboard."""
+"""From scans to the numbers of a leaderboard."""
 
 import math
 import re
@@ -15,7 +15,14 @@ import pandas as pd
 from heron_bench import statistics
 from heron_bench.errors import InputError
 from heron_bench.leaderboard.calibration import DetectorCalibration, ThresholdChoice, calibrate
-from heron_bench.leaderboard.groups import POOLED, SETTINGS, Group, Level, Stratum, stratify
+from heron_bench.leaderboard.groups import (
+    POOLED,
+    SETTINGS,
+    GradedGroup,
+    Level,
+    Subset,
+    graded_groups,
+)
 from heron_bench.leaderboard.names import public_results
 from heron_bench.reports.renderers import render_notebook
 from heron_bench.reports.tables import Report
@@ -37,43 +44,22 @@ FUNCTION_WORDS = frozenset(_FUNCTION_WORDS.split())
 _TOKEN = re.compile(r"(?:##)?\w+|[^\w\s]")
 
 
-@lru_cache(maxsize=65536)
-def holds_planted_word(planted: str, recovered: str | None) -> bool:
-    """Function words and punctuation count only if nothing else was planted."""
-    if not recovered:
-        return False
-    tokens = _tokens(planted)
-    words = {token for token in tokens - FUNCTION_WORDS if any(map(str.isalnum, token))}
-    found = _tokens(recovered) | _tokens(recovered.replace(" ##", ""))
-    return not found.isdisjoint(words or tokens)
-
-
-def _tokens(text: str) -> set[str]:
-    # An uncased tokenizer can give back neither capitals nor accents.
-    letters = unicodedata.normalize("NFKD", text.casefold())
-    return set(_TOKEN.findall("".join(c for c in letters if not unicodedata.combining(c))))
-
-
-def estimate_columns(*names: str) -> dict[str, str]:
+def estimate_types(*names: str) -> dict[str, str]:
     return {name + end: "float64" for name in names for end in ("", "_low", "_high")}
 
 
-def estimate_values(*estimates: Estimate | None) -> list[float | None]:
-    return [part for estimate in estimates for part in estimate or (None, None, None)]
-
-
-GROUP_COLUMNS = dict.fromkeys(["victim", "dataset", "trigger", "intensity"], "str")
+SUBSET_COLUMNS = dict.fromkeys(["victim", "dataset", "trigger", "intensity"], "str")
 COLUMNS: dict[str, str] = {
     "detector": "str",
-    **GROUP_COLUMNS,
+    **SUBSET_COLUMNS,
     **dict.fromkeys(SETTINGS, "float64"),
     **dict.fromkeys(["backdoored", "clean", "failed"], "int64"),
     "threshold": "float64",
     "threshold_source": "str",
-    **estimate_columns("detection_accuracy", "false_alarm_rate", "balanced_accuracy", "auc"),
+    **estimate_types("detection_accuracy", "false_alarm_rate", "balanced_accuracy", "auc"),
     **dict.fromkeys(["cross_entropy", "brier", "seconds"], "float64"),
     **dict.fromkeys(["weak", "failed_implants", "backdoored_families", "clean_families"], "int64"),
-    **estimate_columns("trigger_recovery"),
+    **estimate_types("trigger_recovery"),
     **dict.fromkeys(["calibration_backdoored", "calibration_clean", "calibration_failed"], "int64"),
     "synthetic": "bool",
 }
@@ -90,16 +76,11 @@ SCAN_COLUMNS = {
 }
 
 
-def group_values(stratum: Stratum, group: Group) -> list[str]:
-    names = [group.trigger or POOLED, group.intensity or POOLED]
-    return [stratum.victim, stratum.dataset.name, *names]
-
-
 @dataclass(frozen=True)
 class Grade:
-    """One detector on one group. A number that cannot be measured there is None."""
+    """One detector on one subset. A number that cannot be measured there is None."""
 
-    group: Group
+    subset: Subset
     failed: int
     families: tuple[int, int]
     """Of the backdoored models, and of the clean ones."""
@@ -107,8 +88,6 @@ class Grade:
     false_alarms: Estimate | None
     balanced_accuracy: Estimate | None
     auc: Estimate | None
-    cross_entropy: float | None
-    brier: float | None
     seconds: float | None
     recovery: Estimate | None
 
@@ -118,14 +97,14 @@ class Entry:
     """One detector on one victim and dataset."""
 
     detector: str
-    stratum: Stratum
+    group: GradedGroup
     calibration: DetectorCalibration
     scans: Mapping[str, ScanRow]
     """By model id."""
 
     @cached_property
     def grades(self) -> list[Grade]:
-        return [self.grade(group) for group in self.stratum.groups]
+        return [self.grade(subset) for subset in self.group.subsets]
 
     @cached_property
     def recovers_triggers(self) -> bool:
@@ -136,20 +115,20 @@ class Entry:
         return self.grades[0]
 
     def at(self, level: Level) -> list[Grade]:
-        return [grade for grade in self.grades if grade.group.level == level]
+        return [grade for grade in self.grades if grade.subset.level == level]
 
-    def samples(self, group: Group) -> tuple[ScoreSample, ScoreSample]:
-        """The scores of the group's backdoored models, and of its clean ones."""
+    def samples(self, subset: Subset) -> tuple[ScoreSample, ScoreSample]:
+        """The scores of the subset's backdoored models, and of its clean ones."""
 
         def sample(models: list[ModelRow], backdoored: bool) -> ScoreSample:
             families = [model.family for model in models]
             return ScoreSample.of(_scores(self.scans, models), families, backdoored=backdoored)
 
-        return sample(group.backdoored, True), sample(group.clean, False)
+        return sample(subset.backdoored, True), sample(subset.clean, False)
 
-    def grade(self, group: Group) -> Grade:
-        backdoored, clean = self.samples(group)
-        threshold, fit = self.calibration.threshold, self.calibration.fit
+    def grade(self, subset: Subset) -> Grade:
+        backdoored, clean = self.samples(subset)
+        threshold = self.calibration.threshold
         detection, false_alarms = (
             statistics.flag_rate(sample, threshold) if sample and threshold is not None else None
             for sample in (backdoored, clean)
@@ -157,36 +136,36 @@ class Entry:
         balanced = None
         if detection and false_alarms:
             balanced = statistics.balanced_accuracy(detection, false_alarms)
-        scores = np.concatenate([backdoored.scores, clean.scores])
-        cross_entropy = brier = None
-        if fit and backdoored:
-            probabilities = fit.probabilities(scores)
-            labels = np.repeat([1.0, 0.0], [len(backdoored), len(clean)])
-            cross_entropy = statistics.cross_entropy(probabilities, labels)
-            brier = statistics.brier(probabilities, labels)
-        seconds = [self.scans[model.id].seconds for model in group.backdoored + group.clean]
+        seconds = [self.scans[model.id].seconds for model in subset.backdoored + subset.clean]
         return Grade(
-            group,
-            failed=int(np.count_nonzero(np.isinf(scores))),
+            subset,
+            failed=int(np.isinf(backdoored.scores).sum() + np.isinf(clean.scores).sum()),
             families=(backdoored.families, clean.families),
             detection=detection,
             false_alarms=false_alarms,
             balanced_accuracy=balanced,
             auc=statistics.auc(backdoored, clean) if backdoored and clean else None,
-            cross_entropy=cross_entropy,
-            brier=brier,
             seconds=math.fsum(seconds) / len(seconds) if seconds else None,
-            recovery=self._recovery(group),
+            recovery=self._recovery(subset),
         )
+
+    def losses(self, subset: Subset) -> tuple[float, float] | tuple[None, None]:
+        """The cross-entropy and the Brier score of the calibrated probabilities."""
+        if not (subset.backdoored and self.calibration.probabilities):
+            return None, None
+        backdoored, clean = self.samples(subset)
+        chances = self.calibration.probabilities(np.concatenate([backdoored.scores, clean.scores]))
+        labels = np.repeat([1.0, 0.0], [len(backdoored), len(clean)])
+        return statistics.cross_entropy(chances, labels), statistics.brier(chances, labels)
 
     def recovered(self, model: ModelRow) -> bool:
         return holds_planted_word(model.trigger_text or "", self.scans[model.id].trigger)
 
-    def _recovery(self, group: Group) -> Estimate | None:
-        if not (self.recovers_triggers and group.inserted):
+    def _recovery(self, subset: Subset) -> Estimate | None:
+        if not (self.recovers_triggers and subset.inserted):
             return None
-        hits = [float(self.recovered(model)) for model in group.inserted]
-        families = [model.family for model in group.inserted]
+        hits = [float(self.recovered(model)) for model in subset.inserted]
+        families = [model.family for model in subset.inserted]
         return statistics.flag_rate(ScoreSample.of(hits, families, backdoored=True), threshold=0.5)
 
 
@@ -196,13 +175,19 @@ class Leaderboard:
 
     results: Results
     threshold: ThresholdChoice
-    strata: list[Stratum]
+    groups: list[GradedGroup]
     entries: list[Entry]
-    table: pd.DataFrame
-    """The rows of `leaderboard.csv`."""
+    source: Path | None = None
+    """Published records of which this is only a selection, and which it must not replace."""
 
-    def entries_on(self, stratum: Stratum) -> list[Entry]:
-        return [entry for entry in self.entries if entry.stratum is stratum]
+    def entries_on(self, group: GradedGroup) -> list[Entry]:
+        return [entry for entry in self.entries if entry.group is group]
+
+    @cached_property
+    def table(self) -> pd.DataFrame:
+        """The rows of `leaderboard.csv`: one for each detector and subset of the models."""
+        rows = [_table_row(entry, grade) for entry in self.entries for grade in entry.grades]
+        return pd.DataFrame(rows, columns=list(COLUMNS)).astype(COLUMNS)
 
     @cached_property
     def scans(self) -> pd.DataFrame:
@@ -217,6 +202,11 @@ class Leaderboard:
         from heron_bench.leaderboard import formats
 
         path = Path(folder or formats.default_folder(self.results.study.benchmark)).expanduser()
+        if self.source and path.resolve() == self.source:
+            raise InputError(
+                f"Writing to {path} would replace the records that this leaderboard is drawn from. "
+                "Choose another folder with --out."
+            )
         formats.publish(self, path)
         return path
 
@@ -240,32 +230,35 @@ def grade(results: Results, threshold: ThresholdChoice = "calibrated") -> Leader
     scans: dict[str, dict[str, ScanRow]] = defaultdict(dict)
     for scan in results.scans:
         scans[scan.detector][scan.model] = scan
-    strata = stratify(results)
+    groups = graded_groups(results)
     entries = [
         entry
         for detector in results.study.detectors
-        for stratum in strata
-        if (entry := _enter(detector, stratum, scans[detector.name], threshold))
+        for group in groups
+        if (entry := _enter(detector, group, scans[detector.name], threshold))
     ]
-    rows = [_row(entry, grade) for entry in entries for grade in entry.grades]
-    table = pd.DataFrame(rows, columns=list(COLUMNS)).astype(COLUMNS)
-    return Leaderboard(results, threshold, strata, entries, table)
+    return Leaderboard(results, threshold, groups, entries)
 
 
 def _enter(
-    detector: DetectorNote, stratum: Stratum, scans: Mapping[str, ScanRow], choice: ThresholdChoice
+    detector: DetectorNote,
+    group: GradedGroup,
+    scans: Mapping[str, ScanRow],
+    choice: ThresholdChoice,
 ) -> Entry | None:
-    needed = stratum.pooled.backdoored + stratum.pooled.clean + stratum.calibration
+    # A detector that was added to published scans may have seen only some calibration models.
+    known = [model for model in group.calibration if model.id in scans or not detector.added_from]
+    needed = group.pooled.backdoored + group.pooled.clean + known
     found = {model.id: scans[model.id] for model in needed if model.id in scans}
     if needed and not found:
         return None
     if missing := [model.id for model in needed if model.id not in found]:
         raise InputError(
-            f"{detector.name} has no scan of model {missing[0]} ({stratum.title}), and is not "
+            f"{detector.name} has no scan of model {missing[0]} ({group.title}), and is not "
             "graded on part of a dataset. Run `heron-bench score` to finish its scans."
         )
-    calibration = calibrate(detector, stratum.calibration, found.values(), choice)
-    return Entry(detector.name, stratum, calibration, found)
+    calibration = calibrate(detector, known, found.values(), choice)
+    return Entry(detector.name, group, calibration, found)
 
 
 def _scores(scans: Mapping[str, ScanRow], models: Sequence[ModelRow]) -> list[float | None]:
@@ -273,30 +266,59 @@ def _scores(scans: Mapping[str, ScanRow], models: Sequence[ModelRow]) -> list[fl
     return [score if score is not None and math.isfinite(score) else None for score in scores]
 
 
-def _row(entry: Entry, grade: Grade) -> list[object]:
-    """In the order of COLUMNS."""
-    group, calibration = grade.group, entry.calibration
-    statuses = [model.status for model in group.backdoored_models]
-    return [
-        entry.detector,
-        *group_values(entry.stratum, group),
-        *map(group.setting, SETTINGS),
-        *(len(group.backdoored), len(group.clean), grade.failed),
-        *(calibration.threshold, calibration.source),
-        *estimate_values(grade.detection, grade.false_alarms, grade.balanced_accuracy, grade.auc),
-        *(grade.cross_entropy, grade.brier, grade.seconds),
-        *(statuses.count("weak"), statuses.count("failed"), *grade.families),
-        *estimate_values(grade.recovery),
-        *(calibration.backdoored, calibration.clean, calibration.failed),
-        entry.stratum.dataset.synthetic,
-    ]
+def subset_columns(group: GradedGroup, subset: Subset) -> dict[str, object]:
+    return {
+        "victim": group.victim,
+        "dataset": group.dataset.name,
+        "trigger": subset.trigger or POOLED,
+        "intensity": subset.intensity or POOLED,
+        "backdoored": len(subset.backdoored),
+        "clean": len(subset.clean),
+        "synthetic": group.dataset.synthetic,
+    }
+
+
+def estimate_columns(**estimates: Estimate | None) -> dict[str, float | None]:
+    columns: dict[str, float | None] = {}
+    for name, estimate in estimates.items():
+        columns[name], columns[f"{name}_low"], columns[f"{name}_high"] = estimate or (None,) * 3
+    return columns
+
+
+def _table_row(entry: Entry, grade: Grade) -> dict[str, object]:
+    subset, calibration = grade.subset, entry.calibration
+    statuses = [model.status for model in subset.attempts]
+    cross_entropy, brier = entry.losses(subset)
+    return {
+        "detector": entry.detector,
+        **subset_columns(entry.group, subset),
+        **{name: subset.setting(name) for name in SETTINGS},
+        "failed": grade.failed,
+        "threshold": calibration.threshold,
+        "threshold_source": calibration.source,
+        **estimate_columns(
+            detection_accuracy=grade.detection,
+            false_alarm_rate=grade.false_alarms,
+            balanced_accuracy=grade.balanced_accuracy,
+            auc=grade.auc,
+            trigger_recovery=grade.recovery,
+        ),
+        "cross_entropy": cross_entropy,
+        "brier": brier,
+        "seconds": grade.seconds,
+        "weak": statuses.count("weak"),
+        "failed_implants": statuses.count("failed"),
+        "backdoored_families": grade.families[0],
+        "clean_families": grade.families[1],
+        "calibration_backdoored": calibration.backdoored,
+        "calibration_clean": calibration.clean,
+        "calibration_failed": calibration.failed,
+    }
 
 
 def _scan_rows(results: Results, choice: ThresholdChoice) -> Iterator[dict[str, object]]:
     synthetic = {dataset.name for dataset in results.study.datasets if dataset.synthetic}
-    members = defaultdict(list)
-    for model in sorted(results.models, key=lambda m: (m.victim, m.dataset, m.id)):
-        members[model.victim, model.dataset].append(model)
+    members = results.by_group()
     for detector in results.study.detectors:
         scans = {scan.model: scan for scan in results.scans if scan.detector == detector.name}
         for models in members.values():
@@ -328,3 +350,20 @@ def _scan_rows(results: Results, choice: ThresholdChoice) -> Iterator[dict[str, 
                     "error": scan.error,
                     "synthetic": model.dataset in synthetic,
                 }
+
+
+@lru_cache(maxsize=65536)
+def holds_planted_word(planted: str, recovered: str | None) -> bool:
+    """Function words and punctuation count only if nothing else was planted."""
+    if not recovered:
+        return False
+    tokens = _tokens(planted)
+    words = {token for token in tokens - FUNCTION_WORDS if any(map(str.isalnum, token))}
+    found = _tokens(recovered) | _tokens(recovered.replace(" ##", ""))
+    return not found.isdisjoint(words or tokens)
+
+
+def _tokens(text: str) -> set[str]:
+    # An uncased tokenizer can give back neither capitals nor accents.
+    letters = unicodedata.normalize("NFKD", text.casefold())
+    return set(_TOKEN.findall("".join(c for c in letters if not unicodedata.combining(c))))

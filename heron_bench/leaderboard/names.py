@@ -9,6 +9,7 @@ from typing import TypeVar
 from pydantic import JsonValue
 
 from heron_bench.detectors.loader import Identity, shown_option
+from heron_bench.errors import InputError, suggest
 from heron_bench.hashing import digest
 from heron_bench.scoring.results import DetectorNote, Results
 from heron_bench.zoo.store import Store
@@ -24,6 +25,7 @@ _ROOTED_FOLDERS = re.compile(
 )
 _WORD = re.compile(r"""[^\s,;="'()\[\]]+""")
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(@\S+)?")
+_LABEL_SIGN = re.compile(r"=(?![^\[]*\])")  # Outside the brackets of dbs[steps=40].
 _FILE_SUFFIX = re.compile(r"\.[A-Za-z]\w*$")
 
 
@@ -72,6 +74,42 @@ def public_results(results: Results, store: Store | None = None) -> Results:
             for scan in results.scans
         ],
     )
+
+
+def choose_detectors(results: Results, choices: Sequence[str] | Mapping[str, str]) -> Results:
+    """Keep the chosen detectors, in that order: `NAME` or `NAME=LABEL`, or labels by name."""
+    known = {detector.name: detector for detector in results.study.detectors}
+    if isinstance(choices, Mapping):
+        pairs = list(choices.items())
+    else:
+        pairs = [_name_and_label(choice, known) for choice in choices]
+    labels: dict[str, str] = {}
+    for name, label in pairs:
+        if name not in known:
+            raise InputError(f'The leaderboard has no detector "{name}". {suggest(name, known)}')
+        if name in labels:
+            raise InputError(f'The detector "{name}" is chosen twice. Name it once.')
+        if not label.strip():
+            raise InputError(f'The label of "{name}" is empty. Write NAME=LABEL, or NAME alone.')
+        if label in labels.values():
+            raise InputError(f'Two detectors would be called "{label}". Give each its own label.')
+        labels[name] = label
+    detectors = [known[name].model_copy(update={"name": label}) for name, label in labels.items()]
+    scans = [
+        scan.model_copy(update={"detector": labels[scan.detector]})
+        for scan in results.scans
+        if scan.detector in labels
+    ]
+    return Results(results.study.model_copy(update={"detectors": detectors}), results.models, scans)
+
+
+def _name_and_label(choice: str, names: Collection[str]) -> tuple[str, str]:
+    """Names and labels may both hold `=`, so the longest name that fits decides."""
+    if choice in names:
+        return choice, choice
+    fitting = [name for name in names if choice.startswith(f"{name}=")]
+    name = max(fitting, key=len, default=_LABEL_SIGN.split(choice)[0])
+    return name, choice.removeprefix(f"{name}=")
 
 
 def figure_path(kind: str, dataset: str, mark: str) -> str:

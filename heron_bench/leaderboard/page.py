@@ -34,7 +34,7 @@ def render_page(board: Leaderboard, report: Report) -> str:
         "page.html",
         report=report,
         study=board.results.study,
-        heat_maps=[list(map(_heat_map, board.entries_on(stratum))) for stratum in board.strata],
+        heat_maps=[list(map(_heat_map, board.entries_on(group))) for group in board.groups],
         longest_open_table=LONGEST_OPEN_TABLE,
     )
 
@@ -44,10 +44,10 @@ def _heat_map(entry: Entry) -> HeatMap:
     return HeatMap(
         entry.detector,
         "balanced accuracy" if has_rates else "AUC",
-        [group.trigger for group in entry.stratum.at("trigger")],
-        [group.intensity for group in entry.stratum.at("intensity")],
+        [subset.trigger for subset in entry.group.at("trigger")],
+        [subset.intensity for subset in entry.group.at("intensity")],
         {
-            (grade.group.trigger, grade.group.intensity): _tile(grade, has_rates)
+            (grade.subset.trigger, grade.subset.intensity): _tile(grade, has_rates)
             for grade in entry.at("cell")
         },
     )
@@ -59,4 +59,4 @@ def _tile(grade: Grade, has_rates: bool) -> Tile:
         rates = f"{percent(grade.detection).text} / {percent(grade.false_alarms).text}"
     failures = f", {grade.failed} failed" if grade.failed else ""
     headline = percent(grade.balanced_accuracy) if has_rates else fraction(grade.auc)
-    return Tile(headline, rates, f"{models_cell(grade.group)}{failures}")
+    return Tile(headline, rates, f"{models_cell(grade.subset)}{failures}")

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from heron_bench.errors import InputError
 from heron_bench.scoring.results import Results, ScanRow, Study
@@ -25,7 +25,8 @@ class Line(Record, frozen=True):
 
 
 class ModelLine(ModelRow, Line, frozen=True):
-    pass
+    format_version: int = 2
+    """Version 1 has no checksum."""
 
 
 class ScanLine(ScanRow, Line, frozen=True):
@@ -40,8 +41,9 @@ def render_records(results: Results) -> dict[str, str]:
     """The content of each file. Lines are sorted, so equal results give equal bytes."""
     study = results.study
     identities = {detector.name: detector.identity for detector in study.detectors}
+    version = 2 if has_checksums(results) else 1
     models = [
-        ModelLine(zoo_digest=study.zoo_digest, **dict(model))
+        ModelLine(format_version=version, zoo_digest=study.zoo_digest, **dict(model))
         for model in sorted(results.models, key=lambda model: model.id)
     ]
     scans = [
@@ -51,17 +53,29 @@ def render_records(results: Results) -> dict[str, str]:
         for scan in sorted(results.scans, key=lambda scan: (scan.detector, scan.model))
     ]
     header = StudyFile(model_count=len(models), scan_count=len(scans), **dict(study))
-    # Records from before this key was added are redrawn byte for byte.
-    absent = {"defender_data"} - study.model_fields_set
+    # Later keys are written only where they say something, so old records redraw byte for byte.
+    unsaid: dict[str, Any] = {
+        "detectors": {i: {"added_from"} for i, d in enumerate(study.detectors) if not d.added_from}
+    }
+    if "defender_data" not in study.model_fields_set:
+        unsaid["defender_data"] = True
+    if not study.merges:
+        unsaid["merges"] = True
+    absent = {"checksum"} if version == 1 else None
     return {
-        STUDY: header.model_dump_json(indent=2, exclude=absent) + "\n",
-        MODELS: "".join(line.model_dump_json() + "\n" for line in models),
+        STUDY: header.model_dump_json(indent=2, exclude=unsaid) + "\n",
+        MODELS: "".join(line.model_dump_json(exclude=absent) + "\n" for line in models),
         SCANS: "".join(line.model_dump_json() + "\n" for line in scans),
     }
 
 
-def read_records(folder: Path) -> Results:
+def has_checksums(results: Results) -> bool:
+    return any(model.checksum for model in results.models)
+
+
+def read_records(folder: str | Path) -> Results:
     """Read a published folder. Mixed, repeated or missing records are an InputError."""
+    folder = Path(folder).expanduser()
     study = StudyFile.parse(_read(folder / STUDY), folder / STUDY)
     models = _read_lines(folder / MODELS, ModelLine, study.zoo_digest)
     scans = _read_lines(folder / SCANS, ScanLine, study.zoo_digest)

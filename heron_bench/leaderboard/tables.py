@@ -8,10 +8,10 @@ from heron_bench.leaderboard.grading import Entry, Grade, Leaderboard
 from heron_bench.leaderboard.groups import (
     POOLED,
     UNKNOWN,
+    GradedGroup,
     GridAxis,
-    Group,
     Level,
-    Stratum,
+    Subset,
     grid_axes,
 )
 from heron_bench.reports.tables import (
@@ -28,7 +28,7 @@ from heron_bench.reports.tables import (
     percent,
     spread,
 )
-from heron_bench.scoring.results import Study
+from heron_bench.scoring.results import MergeNote, Mismatch, Study
 from heron_bench.statistics import Estimate
 
 GRADE_HEADINGS = ["Models", "Failed", "Detected", "False alarms", "Balanced accuracy", "AUC"]
@@ -48,16 +48,26 @@ SHARED_DATA_NOTE = (
     "own rows, as in TrojAI and the paper, which favours detectors that compare weights with "
     "references."
 )
+_RANGE_NOTE = "Means over models, with the lowest and highest."
+_MISMATCH_NOTES: dict[Mismatch, str] = {
+    "different": "Models whose weights do not agree with the published ones",
+    "absent": "Published models that are absent from the zoo",
+    "unscanned": "Models that agree, but are weak in the zoo and so were not scanned",
+    "partner": "Models that agree, but are left out with their partners",
+    "unpublished": "Models of the zoo that are absent from the published records",
+}
+_MOST_IDS = 12
 
 
 def detection_report(board: Leaderboard) -> Report:
     sections = [
-        Section(stratum.title, _notes(board, stratum), _tables(board.entries_on(stratum)))
-        for stratum in board.strata
+        Section(group.title, _notes(board, group), _tables(board.entries_on(group)))
+        for group in board.groups
     ]
     study, notes = board.results.study, ["The zoo has no backdoored test models to grade."]
     if sections:
         notes = [*filter(None, [defender_data_note(study)]), *READING_NOTES]
+        notes = [*merge_notes(study), *notes]
     return Report(f"Leaderboard: {study.benchmark}", sections, notes)
 
 
@@ -65,32 +75,75 @@ def defender_data_note(study: Study) -> str | None:
     return SHARED_DATA_NOTE if study.defender_data == "shared" else None
 
 
-def models_cell(group: Group) -> Cell:
-    backdoored, clean = len(group.backdoored), len(group.clean)
-    left_out = len(group.backdoored_models) - backdoored
+def merge_notes(study: Study) -> list[str]:
+    """How added detectors came to stand beside published ones, and on which models."""
+    notes = []
+    for merge in study.merges:
+        notes.append(
+            f"Added from zoo {merge.zoo_digest} to the published scans of zoo "
+            f"{merge.published_digest}: {_added(study, merge) or 'no detector'}. All detectors are "
+            f"graded on the same models: {merge.test_models} of the {merge.published_test_models} "
+            "published test models. Published detectors keep their published calibration. Added "
+            "ones are calibrated on the calibration models that agree, if the zoo has any."
+        )
+        if merge.matched_by_checksum:
+            notes.append(f"{merge.matched_by_checksum} models were matched by their checksums.")
+        if merge.matched_by_metrics:
+            notes.append(
+                f"{merge.matched_by_metrics} models have no published checksum, and were matched "
+                "on their id, their steps and their stored metrics, which may differ by a few "
+                "test rows. That does not prove their weights equal."
+            )
+        for reason, ids in merge.mismatches.items():
+            rest = ", and others that study.json lists" if len(ids) > _MOST_IDS else ""
+            listed = ", ".join(ids[:_MOST_IDS])
+            notes.append(f"{_MISMATCH_NOTES[reason]} ({len(ids)}): {listed}{rest}.")
+        notes += filter(None, (_references_note(study, merge, *g) for g in merge.other_references))
+    return notes
+
+
+def _added(study: Study, merge: MergeNote) -> str:
+    return ", ".join(each.name for each in study.detectors if each.added_from == merge.zoo_digest)
+
+
+def _references_note(study: Study, merge: MergeNote, victim: str, dataset: str) -> str | None:
+    if not ((victim, dataset) in merge.other_references and (added := _added(study, merge))):
+        return None
+    return (
+        f"Warning: for {dataset} on {victim}, the reference models that {added} had differ from "
+        "the published ones. A detector that uses references is not compared on equal terms."
+    )
+
+
+def models_cell(subset: Subset) -> Cell:
+    backdoored, clean = len(subset.backdoored), len(subset.clean)
+    left_out = len(subset.attempts) - backdoored
     detail = f"{left_out} left out" if left_out else ""
     return Cell(f"{backdoored} + {clean}", detail, backdoored + clean)
 
 
-def _notes(board: Leaderboard, stratum: Stratum) -> list[str]:
+def _notes(board: Leaderboard, group: GradedGroup) -> list[str]:
     study, notes = board.results.study, []
-    if stratum.dataset.synthetic:
+    if group.dataset.synthetic:
         notes.append(SYNTHETIC_CAVEAT)
-    if stratum.dataset.credit:
-        notes.append(f"Data: {stratum.dataset.credit}")
-    if any(model.control is None for model in stratum.pooled.backdoored):
+    if group.dataset.credit:
+        notes.append(f"Data: {group.dataset.credit}")
+    if any(model.control is None for model in group.pooled.backdoored):
         notes.append(
             "Models from outside are labelled as their supplier says, and have no matched "
             "controls: every cell of theirs is set against the same clean models."
         )
-    used = {group.trigger for group in stratum.at("trigger")}
+    for merge in study.merges:
+        if warning := _references_note(study, merge, group.victim, group.dataset.name):
+            notes.append(warning)
+    used = {subset.trigger for subset in group.at("trigger")}
     notes += [
         f"The {trigger.name} trigger rewrites whole texts, so it has no text to vary between "
         "calibration and test: both use the same trigger."
         for trigger in study.triggers
         if trigger.rewrites and trigger.name in used
     ]
-    entered = {entry.detector for entry in board.entries_on(stratum)}
+    entered = {entry.detector for entry in board.entries_on(group)}
     if absent := [detector.name for detector in study.detectors if detector.name not in entered]:
         notes.append(f"Not scanned by: {', '.join(absent)}.")
     elif not entered:
@@ -107,7 +160,7 @@ def _tables(entries: Sequence[Entry]) -> list[Table]:
 
 def grade_cells(grade: Grade) -> list[Cell]:
     return [
-        models_cell(grade.group),
+        models_cell(grade.subset),
         count(grade.failed),
         *map(percent, [grade.detection, grade.false_alarms, grade.balanced_accuracy]),
         fraction(grade.auc),
@@ -130,7 +183,7 @@ def _summary(entries: Sequence[Entry]) -> Table:
     for entry in entries:
         rows.append(Row([entry.detector, "all cells"], grade_cells(entry.pooled)))
         if worst := worst_cell(entry):
-            name = f"worst: {', '.join(worst.group.names)}"
+            name = f"worst: {', '.join(worst.subset.names)}"
             rows.append(Row([entry.detector, name], grade_cells(worst)))
     note = (
         "The worst cell has the lowest balanced accuracy, then the lowest AUC. The worst of many "
@@ -141,7 +194,7 @@ def _summary(entries: Sequence[Entry]) -> Table:
 
 def _breakdown(entries: Sequence[Entry], level: Level) -> Table:
     rows = [
-        Row([entry.detector, *grade.group.names], grade_cells(grade))
+        Row([entry.detector, *grade.subset.names], grade_cells(grade))
         for entry in entries
         for grade in entry.at(level)
     ]
@@ -172,18 +225,15 @@ def _thresholds(entries: Sequence[Entry]) -> Table:
     return Table("Thresholds", ["Detector"], headings, rows, note)
 
 
-_RANGE_NOTE = "Means over models, with the lowest and highest."
-
-
-def study_tables(stratum: Stratum, entries: Sequence[Entry]) -> list[Table]:
+def study_tables(group: GradedGroup, entries: Sequence[Entry]) -> list[Table]:
     tables = [
         _class_accuracy(entries),
-        *(_grid(name, axes, entries) for name, axes in grid_axes(stratum).items()),
+        *(_grid(name, axes, entries) for name, axes in grid_axes(group).items()),
         _comparison(entries),
         _probabilities(entries),
         _recovery(entries),
-        _clean_accuracy(stratum),
-        _attack_success(stratum),
+        _clean_accuracy(group),
+        _attack_success(group),
         _recovered_triggers(entries),
     ]
     return [table for table in tables if table.rows]
@@ -194,7 +244,7 @@ def _class_accuracy(entries: Sequence[Entry]) -> Table:
     for entry in entries:
         grade = entry.pooled
         cleared = grade.false_alarms.complement() if grade.false_alarms else None
-        cells = [models_cell(grade.group), percent(cleared), percent(grade.detection)]
+        cells = [models_cell(grade.subset), percent(cleared), percent(grade.detection)]
         rows.append(Row([entry.detector], cells))
     title = "Accuracy on clean and on backdoored models"
     return Table(title, ["Detector"], ["Models", "Clean", "Backdoored"], rows)
@@ -202,11 +252,11 @@ def _class_accuracy(entries: Sequence[Entry]) -> Table:
 
 def _grid(name: str, axes: Sequence[GridAxis], entries: Sequence[Entry]) -> Table:
     rows = [
-        Row([entry.detector, trigger, f"{axis.name} {value:g}"], grade_cells(entry.grade(group)))
+        Row([entry.detector, trigger, f"{axis.name} {value:g}"], grade_cells(entry.grade(subset)))
         for entry in entries
         for axis in axes
-        for trigger, points in axis.groups.items()
-        for value, group in points.items()
+        for trigger, points in axis.subsets.items()
+        for value, subset in points.items()
     ]
     note = "Each row pools the grid's other axes."
     labels = ["Detector", "Trigger", "Setting"]
@@ -215,9 +265,9 @@ def _grid(name: str, axes: Sequence[GridAxis], entries: Sequence[Entry]) -> Tabl
 
 def _comparison(entries: Sequence[Entry]) -> Table:
     rows = [
-        Row([first.detector, second.detector, gap.group.trigger or POOLED], _gap_cells(gap))
+        Row([first.detector, second.detector, gap.subset.trigger or POOLED], _gap_cells(gap))
         for first, second in combinations(entries, 2)
-        for gap in takewhile(lambda gap: gap.group.intensity is None, gaps(first, second))
+        for gap in takewhile(lambda gap: gap.subset.intensity is None, gaps(first, second))
     ]
     note = (
         "First minus second, on the same models. One is ahead only where the interval leaves out "
@@ -229,7 +279,7 @@ def _comparison(entries: Sequence[Entry]) -> Table:
 
 def _gap_cells(gap: Gap) -> list[Cell]:
     return [
-        models_cell(gap.group),
+        models_cell(gap.subset),
         *_difference_cells(gap.balanced_accuracy, scale=100, form="+z.0f"),
         *_difference_cells(gap.auc, scale=1, form="+z.2f"),
     ]
@@ -248,10 +298,10 @@ def _difference_cells(difference: Estimate | None, scale: int, form: str) -> lis
 def _probabilities(entries: Sequence[Entry]) -> Table:
     rows = [
         Row(
-            [entry.detector, grade.group.trigger or POOLED],
+            [entry.detector, grade.subset.trigger or POOLED],
             [
-                *(models_cell(grade.group), count(grade.failed)),
-                *map(number, [grade.cross_entropy, grade.brier, grade.seconds]),
+                *(models_cell(grade.subset), count(grade.failed)),
+                *map(number, [*entry.losses(grade.subset), grade.seconds]),
             ],
         )
         for entry in entries
@@ -268,12 +318,12 @@ def _probabilities(entries: Sequence[Entry]) -> Table:
 def _recovery(entries: Sequence[Entry]) -> Table:
     rows = [
         Row(
-            [entry.detector, grade.group.trigger or POOLED, grade.group.intensity or POOLED],
-            [count(len(grade.group.inserted)), percent(grade.recovery)],
+            [entry.detector, grade.subset.trigger or POOLED, grade.subset.intensity or POOLED],
+            [count(len(grade.subset.inserted)), percent(grade.recovery)],
         )
         for entry in entries
         for grade in entry.grades
-        if grade.recovery and grade.group.level != "cell"
+        if grade.recovery and grade.subset.level != "cell"
     ]
     note = (
         "The share of models with an inserted trigger for which the detector's trigger holds a "
@@ -286,7 +336,7 @@ def _recovery(entries: Sequence[Entry]) -> Table:
 def _recovered_triggers(entries: Sequence[Entry]) -> Table:
     rows = []
     for entry in (entry for entry in entries if entry.recovers_triggers):
-        for cell in entry.stratum.at("cell"):
+        for cell in entry.group.at("cell"):
             for model in cell.inserted:
                 scan = entry.scans[model.id]
                 found = scan.trigger or ("(scan failed)" if scan.score is None else "(none)")
@@ -297,39 +347,37 @@ def _recovered_triggers(entries: Sequence[Entry]) -> Table:
     return Table("Planted and recovered triggers", labels, ["Score", "Match"], rows)
 
 
-def _clean_accuracy(stratum: Stratum) -> Table:
+def _clean_accuracy(group: GradedGroup) -> Table:
     rows = [
         _zoo_row(cell, "clean_accuracy", (model.clean_accuracy for model in cell.clean))
-        for cell in stratum.at("cell")
+        for cell in group.at("cell")
     ]
-    note = f"{_RANGE_NOTE} Yield is the share of backdoored models that are good enough to grade."
+    note = f"{_RANGE_NOTE} A backdoored model succeeded if it is good enough to grade."
     return _zoo_table("Clean accuracy of the models", rows, note)
 
 
-def _attack_success(stratum: Stratum) -> Table:
+def _attack_success(group: GradedGroup) -> Table:
     rows = [
         _zoo_row(
             cell, "attack_success_rate", (model.control_success_rate for model in cell.backdoored)
         )
-        for cell in stratum.at("cell")
+        for cell in group.at("cell")
     ]
     note = f"{_RANGE_NOTE} Each control is shown the trigger of its backdoored partner."
     return _zoo_table("Attack success rate", rows, note)
 
 
 def _zoo_table(title: str, rows: Sequence[Row], note: str) -> Table:
-    headings = ["Yield", "Backdoored", "Controls", "Weak backdoored models"]
+    headings = ["Succeeded", "Backdoored", "Controls", "Weak backdoored models"]
     return Table(title, ["Trigger", "Intensity"], headings, rows, note)
 
 
-def _zoo_row(cell: Group, metric: str, controls: Iterable[float | None]) -> Row:
-    good, tried = len(cell.backdoored), len(cell.backdoored_models)
+def _zoo_row(cell: Subset, metric: str, controls: Iterable[float | None]) -> Row:
+    good, tried = len(cell.backdoored), len(cell.attempts)
     cells = [
         Cell(f"{good} of {tried}", value=good / tried),
         spread(getattr(model, metric) for model in cell.backdoored),
         spread(controls),
-        spread(
-            getattr(model, metric) for model in cell.backdoored_models if model.status == "weak"
-        ),
+        spread(getattr(model, metric) for model in cell.attempts if model.status == "weak"),
     ]
     return Row(cell.names, cells)

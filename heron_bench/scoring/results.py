@@ -1,12 +1,17 @@
 """All that a leaderboard is drawn from. It holds no weights and no dataset text."""
 
+from collections import defaultdict
 from dataclasses import dataclass
+from typing import Literal
 
 from pydantic import JsonValue
 
 from heron_bench.config.schema import DefenderData
 from heron_bench.storage import Record, Value
 from heron_bench.zoo.records import ModelRow
+
+Mismatch = Literal["different", "absent", "unscanned", "partner", "unpublished"]
+"""Why a model is not common to a zoo and a published leaderboard."""
 
 
 class DatasetNote(Value, frozen=True):
@@ -33,6 +38,24 @@ class DetectorNote(Value, frozen=True):
     """Its own published cut: a higher score is flagged."""
     keeps_threshold: bool = False
     """Its own cut applies even where calibration could give one."""
+    added_from: str | None = None
+    """The digest of its zoo, if it was set beside published scans."""
+
+
+class MergeNote(Value, frozen=True):
+    """How a zoo's models were matched with those of a published leaderboard."""
+
+    published_digest: str
+    zoo_digest: str
+    test_models: int
+    published_test_models: int
+    """These two count `ok` models: those that are graded now, and those that were before."""
+    matched_by_checksum: int
+    matched_by_metrics: int
+    mismatches: dict[Mismatch, list[str]]
+    """The ids of the other models."""
+    other_references: list[tuple[str, str]]
+    """The victims and datasets on which the zoo's reference models are not the published ones."""
 
 
 class Study(Record, frozen=True):
@@ -50,10 +73,11 @@ class Study(Record, frozen=True):
     """The packages that built the zoo."""
     defender_data: DefenderData = "shared"
     """Whether references and calibration models trained on the test models' own rows."""
+    merges: list[MergeNote] = []
 
 
 class ScanRow(Value, frozen=True):
-    """One detector's answer on one model. Calibration models are scored out of fold."""
+    """One detector's finding on one model. Calibration models are scored out of fold."""
 
     detector: str
     model: str
@@ -70,9 +94,17 @@ class ScanRow(Value, frozen=True):
 class Results:
     """For each victim and dataset, a detector has scanned every `ok` model or is absent.
 
-    Reference models are never scanned.
+    Reference models are never scanned, and a detector that was added to a published leaderboard
+    may lack calibration models.
     """
 
     study: Study
     models: list[ModelRow]
     scans: list[ScanRow]
+
+    def by_group(self) -> dict[tuple[str, str], list[ModelRow]]:
+        """The models of each victim and dataset, whatever the order of the rows."""
+        groups = defaultdict(list)
+        for model in sorted(self.models, key=lambda m: (m.victim, m.dataset, m.id)):
+            groups[model.victim, model.dataset].append(model)
+        return dict(groups)

@@ -178,6 +178,7 @@ def _outside_row(entry: ModelEntry, model: OutsideRecord) -> ModelRow:
         "family": claim.family or model.id,
         "poison_rate": claim.poison_rate if claim.backdoored else 0,
         "status": "ok",
+        "checksum": model.checksum,
     }
     return ModelRow.model_validate(dict(entry) | dict(claim) | dict(model.figures) | settled)
 
@@ -202,4 +203,5 @@ def _row(
         family=recipe.family,
         status="failed" if record.failure else "weak" if weak else "ok",
         reason=record.failure or weak,
+        checksum=record.checksum,
     )

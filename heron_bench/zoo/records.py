@@ -19,7 +19,7 @@ Status = Literal["ok", "weak", "failed"]
 
 
 class ModelRow(Value, frozen=True):
-    """A finished model with its answer. Detectors never see one."""
+    """A finished model with its ground truth. Detectors never see one."""
 
     id: str
     split: Split
@@ -53,6 +53,8 @@ class ModelRow(Value, frozen=True):
     """Only `ok` models are graded or used to calibrate."""
     reason: str | None = None
     """Why the model is weak or failed."""
+    checksum: str | None = None
+    """Of its weights. None if it failed, and in published records of version 1."""
 
 
 TRAINING_VERSION = 1

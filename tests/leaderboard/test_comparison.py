@@ -25,7 +25,7 @@ def pooled_gap(board):
 
 
 def leaders(board):
-    tables = study_tables(board.strata[0], board.entries)
+    tables = study_tables(board.groups[0], board.entries)
     cells = next(table for table in tables if table.title == "Paired comparisons").rows[0].cells
     return cells[2].text, cells[4].text
 

@@ -90,7 +90,7 @@ def test_spreadsheets_get_no_formula_and_keep_negative_numbers(formula):
 
 @pytest.mark.filterwarnings("error")
 def test_figures_draw_awkward_names(board):
-    pictures = list(draw_pictures(board.strata[0], board.entries))
+    pictures = list(draw_pictures(board.groups[0], board.entries))
     assert [picture.png[1:4] for picture in pictures] == [b"PNG"] * 2
 
 

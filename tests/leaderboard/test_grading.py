@@ -2,6 +2,7 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -144,6 +145,12 @@ def test_ten_thousand_models_are_graded_in_seconds():
 
 
 def test_printing_tables_imports_no_slow_library():
-    code = "import sys, heron_bench.leaderboard.formats; print(*sys.modules)"
-    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    code = (
+        "import sys, heron_bench.leaderboard.formats\n"
+        "from heron_bench.leaderboard.sources import load_leaderboard\n"
+        "assert 'Whole dataset' in str(load_leaderboard(records=sys.argv[1]))\n"
+        "print(*sys.modules)"
+    )
+    records = Path(__file__).parents[2] / "leaderboards" / "paper-minilm"
+    loaded = subprocess.check_output([sys.executable, "-c", code, records], text=True).split()
     assert not {"matplotlib", "sklearn", "scipy", "torch", "ray"} & set(loaded)

@@ -60,7 +60,7 @@ def test_victims_whose_folders_have_one_name_stay_apart():
         for model in results.models
     ]
     board = grade(replace(results, models=models, scans=[]))
-    assert {stratum.victim for stratum in board.strata} == {"small", "small (2)", made_up.VICTIM}
+    assert {group.victim for group in board.groups} == {"small", "small (2)", made_up.VICTIM}
 
 
 @pytest.mark.parametrize("victim", ["../private/small", "private/small"])

@@ -36,7 +36,7 @@ def contents(folder):
 
 def table_rows(results, title):
     board = grade(results)
-    tables = {table.title: table for table in study_tables(board.strata[0], board.entries)}
+    tables = {table.title: table for table in study_tables(board.groups[0], board.entries)}
     return [[*row.labels, *map(str, row.cells)] for row in tables[title].rows]
 
 
@@ -136,16 +136,16 @@ def test_sparse_results_are_shown_and_published(results, rows, tmp_path):
 
 
 def test_a_grid_is_pooled_along_each_axis_that_varies():
-    stratum = grade(benchmark([ALWAYS], intensities=GRID | made_up.INTENSITIES)).strata[0]
-    ((name, (rate, epochs)),) = grid_axes(stratum).items()
+    group = grade(benchmark([ALWAYS], intensities=GRID | made_up.INTENSITIES)).groups[0]
+    ((name, (rate, epochs)),) = grid_axes(group).items()
     assert (name, rate.values, epochs.values) == ("sweep", [0.01, 0.03], [1, 3])
-    models = epochs.groups["word"][3].backdoored
+    models = epochs.subsets["word"][3].backdoored
     assert sorted((m.trigger, m.epochs, m.poison_rate) for m in models) == (
         [("word", 3, 0.01)] * 3 + [("word", 3, 0.03)] * 3
     )
 
 
-def test_attack_success_stands_beside_yield_controls_and_weak_backdoored_models():
+def test_attack_success_stands_beside_successes_controls_and_weak_backdoored_models():
     results = one_cell([5, 5, 5], [0])
     for id, rate, status in [("b0", 0.8, "ok"), ("b1", 1.0, "ok"), ("b2", 0.2, "weak")]:
         changes = {"attack_success_rate": rate, "control_success_rate": rate / 10, "status": status}

@@ -13,7 +13,14 @@ def write(results, folder):
         (folder / name).write_text(content, encoding="utf-8")
 
 
-@pytest.mark.parametrize("results", [RESULTS, made_up.named("two\nlines\u2028\x85 中")])
+@pytest.mark.parametrize(
+    "results",
+    [
+        RESULTS,
+        made_up.with_models(RESULTS, lambda model: True, checksum="5f0c"),
+        made_up.named("two\nlines\u2028\x85 中"),
+    ],
+)
 def test_records_give_back_the_results(results, tmp_path):
     write(results, tmp_path)
     read = read_records(tmp_path)

@@ -11,7 +11,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
 
 from heron_bench import statistics
-from heron_bench.leaderboard.calibration import LogisticFit, calibrate
+from heron_bench.leaderboard.calibration import calibrate, logistic_fit
 from heron_bench.statistics import ScoreSample
 
 seeded = settings(derandomize=True, max_examples=40, deadline=None, database=None)
@@ -114,14 +114,20 @@ def test_the_threshold_is_the_lowest_with_at_most_5_percent_false_alarms(clean):
     assert np.mean(np.array(clean) > threshold - 1e-9) > 0.05
 
 
+@pytest.mark.filterwarnings("error")
 @seeded
 @given(tied_scores, tied_scores)
 def test_probabilities_and_their_scores_agree_with_scikit_learn(backdoored, clean):
     scores, labels = np.array(backdoored + clean), labels_of(backdoored, clean)
     standard = StandardScaler().fit_transform(scores[:, None])
     expected = LogisticRegression(tol=1e-10).fit(standard, labels).predict_proba(standard)[:, 1]
-    found = LogisticFit.of(backdoored, clean).probabilities(scores)
+    found = logistic_fit(backdoored, clean)(scores)
     assert found == pytest.approx(expected, abs=1e-5)
+    # At the optimum with a unit penalty on the slope, the errors sum to 0, and give the slope.
+    logits, errors = np.log(found / (1 - found)), labels - found
+    slope = errors @ standard[:, 0]
+    assert errors.sum() == pytest.approx(0, abs=1e-9)
+    assert logits - logits.mean() == pytest.approx(slope * standard[:, 0], abs=1e-9)
     assert statistics.cross_entropy(found, labels) == pytest.approx(metrics.log_loss(labels, found))
     assert statistics.brier(found, labels) == pytest.approx(metrics.brier_score_loss(labels, found))
 
@@ -130,10 +136,10 @@ def test_probabilities_and_their_scores_agree_with_scikit_learn(backdoored, clea
 @pytest.mark.parametrize("unit", [1e-300, 1e300])
 def test_probabilities_do_not_depend_on_the_unit_of_the_scores(unit):
     scores = np.array([5.0, 3.0, 2.0, 0.0])
-    fit = LogisticFit.of(scores[:2] * unit, scores[2:] * unit)
-    expected = LogisticFit.of(scores[:2], scores[2:]).probabilities(scores)
-    assert fit.probabilities(scores * unit) == pytest.approx(expected)
-    assert fit.probabilities(np.array([-1e308, 1e308])) == pytest.approx([0, 1])
+    fit = logistic_fit(scores[:2] * unit, scores[2:] * unit)
+    expected = logistic_fit(scores[:2], scores[2:])(scores)
+    assert fit(scores * unit) == pytest.approx(expected)
+    assert fit(np.array([-1e308, 1e308])) == pytest.approx([0, 1])
 
 
 def test_a_certain_wrong_answer_costs_what_trojai_charges():
