@@ -10,7 +10,11 @@ from heron_bench.leaderboard.records import read_records
 
 ROOT = Path(__file__).parents[2] / "leaderboards"
 FOLDERS = sorted(path.parent for path in ROOT.glob("*/study.json") if path.parent.name != "demo")
-TABLES = ["leaderboard.csv", "leaderboard.json", "leaderboard.md", "leaderboard.tex", "models.csv"]
+TABLES = [
+    "models.csv",
+    "scans.csv",
+    *(f"leaderboard.{end}" for end in ("csv", "json", "md", "tex")),
+]
 RECORDS = ["study.json", "models.jsonl", "scans.jsonl"]
 
 
