@@ -17,34 +17,6 @@ TREE_COUNTS = (50, 100, 200)
 DEPTHS = (1, 2, 3, 5)
 VALIDATION_SHARE = 0.2
 
-
-def tuned_forest(
-    features: npt.NDArray[np.float64], labels: npt.NDArray[np.int64], seed: int
-) -> Any:
-    """Pick the smallest forest with the best accuracy on an 80/20 split, and refit it on all."""
-    from sklearn.ensemble import RandomForestClassifier
-    from sklearn.model_selection import train_test_split
-
-    trees, depth = TREE_COUNTS[0], DEPTHS[0]
-    if np.bincount(labels).min() >= 2:
-        held_out = max(2, round(VALIDATION_SHARE * len(labels)))
-        fitting, validation, fitting_labels, validation_labels = train_test_split(
-            features, labels, test_size=held_out, stratify=labels, random_state=seed
-        )
-        best = -1.0
-        for candidate_depth in DEPTHS:
-            # A smaller forest with the same seed is this one's first trees.
-            forest = RandomForestClassifier(
-                max(TREE_COUNTS), max_depth=candidate_depth, random_state=seed
-            ).fit(fitting, fitting_labels)
-            votes = np.array([tree.predict_proba(validation)[:, 1] for tree in forest.estimators_])
-            for count in TREE_COUNTS:
-                accuracy = np.mean((votes[:count].mean(0) > 0.5) == validation_labels)
-                if accuracy > best:
-                    best, trees, depth = accuracy, count, candidate_depth
-    return RandomForestClassifier(trees, max_depth=depth, random_state=seed).fit(features, labels)
-
-
 _CHUNK = 2**15
 _ONES = np.ones(_CHUNK)
 _SAMPLE = 2**15
@@ -63,6 +35,28 @@ class Meta:
 
     def fit(self, features: npt.NDArray[np.float64], labels: npt.NDArray[np.int64]) -> Any:
         return tuned_forest(features, labels, self.seed)
+
+
+def tuned_forest(
+    features: npt.NDArray[np.float64], labels: npt.NDArray[np.int64], seed: int
+) -> Any:
+    """Pick the smallest forest with the best accuracy on an 80/20 split, and refit it on all."""
+    from sklearn.ensemble import RandomForestClassifier
+    from sklearn.model_selection import GridSearchCV, StratifiedShuffleSplit
+
+    forest = RandomForestClassifier(TREE_COUNTS[0], max_depth=DEPTHS[0], random_state=seed)
+    if np.bincount(labels).min() < 2:
+        return forest.fit(features, labels)
+    held_out = max(2, round(VALIDATION_SHARE * len(labels)))
+    search = GridSearchCV(
+        forest,
+        {"max_depth": DEPTHS, "n_estimators": TREE_COUNTS},
+        # Judged by the probability, as a scan is. `predict` may round a tie the other way.
+        scoring=lambda fitted, x, y: np.mean((fitted.predict_proba(x)[:, 1] > 0.5) == y),
+        cv=StratifiedShuffleSplit(1, test_size=held_out, random_state=seed),
+        error_score="raise",
+    )
+    return search.fit(features, labels).best_estimator_
 
 
 def weight_statistics(model: "nn.Module") -> list[float]:
