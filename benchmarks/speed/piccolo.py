@@ -1,7 +1,7 @@
 """A whole PICCOLO scan against stock passes at the released shapes and counts.
 
 The stock side is timed on a sample of its passes and scaled. It leaves out all of the release's
-other work: the dictionary, tokenising, the reference's veto, and discriminativity.
+other work: the dictionary, tokenising, the reference's check, and discriminativity.
 """
 
 from functools import partial

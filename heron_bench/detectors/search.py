@@ -24,6 +24,13 @@ from heron_bench.models.encoder import all_products_through_onednn, encode, ente
 from heron_bench.models.numerics import flushing_denormals
 from heron_bench.models.tokens import leave_room, tokenize
 
+Phrase = tuple[int, ...]
+"""The token ids of one word or several."""
+
+_LONGEST_TEXT = 128
+
+_MOST_TEXTS_CACHED = 1000
+
 
 @contextmanager
 def frozen(model: PreTrainedModel) -> Iterator[Classifier]:
@@ -49,9 +56,6 @@ def frozen_with_reference(
         frozen(suspect.references[0]) if has_one else nullcontext() as reference,
     ):
         yield classifier, reference
-
-
-_LONGEST_TEXT = 128
 
 
 def with_trigger(
@@ -131,7 +135,7 @@ class SlottedTexts:
         self._entry: tuple[Tensor, ...] = ()
 
     @torch.no_grad()
-    def remember(self) -> None:
+    def cache_embeddings(self) -> None:
         """Keep what the other tokens are until attention mixes them, while the weights last."""
         if encoder := self._classifier.encoder:
             self._entry = enter(encoder, self.batch, self._embedder.embed(self.batch.ids))
@@ -149,10 +153,7 @@ class SlottedTexts:
         return encoder.head(encode(encoder, batch, *entry).unsqueeze(1))
 
 
-_MOST_TEXTS_REMEMBERED = 1000
-
-
-class Row(NamedTuple):
+class RunText(NamedTuple):
     """One text of one run."""
 
     sequence: list[int]
@@ -181,13 +182,13 @@ class _Pass:
     """(runs, texts): each text's weight in its run's mean."""
 
 
-class Runs:
+class RunBatch:
     """Pooling the runs' texts lets those of like length go together, with little padding."""
 
     def __init__(
         self,
         classifier: Classifier,
-        rows: Sequence[Row],
+        rows: Sequence[RunText],
         slots: int,
         length: int,
         embedder: Classifier | None = None,
@@ -201,8 +202,8 @@ class Runs:
         for part in classifier.passes([min(len(row.sequence) + slots, length) for row in rows]):
             sequences, starts, *_ = zip(*(rows[index] for index in part), strict=True)
             texts = SlottedTexts(sequences, starts, slots, length, classifier, embedder)
-            if len(rows) <= _MOST_TEXTS_REMEMBERED:
-                texts.remember()
+            if len(rows) <= _MOST_TEXTS_CACHED:
+                texts.cache_embeddings()
             self._passes.append(_Pass(texts, runs[part], labels[part], shares[:, part]))
 
     def evaluate(self, triggers: Tensor) -> Evaluation:
@@ -218,8 +219,8 @@ class Runs:
             losses = functional.cross_entropy(logits, part.labels, reduction="none")
             (gradients,) = torch.autograd.grad(losses.sum(), embedded)
             hits = (logits.argmax(-1) == part.labels).to(losses.dtype)
-            figures = torch.stack([losses.detach(), hits])
+            metrics = torch.stack([losses.detach(), hits])
             # A product would round the losses, on a GPU's tensor cores.
-            means = (figures[:, None] * part.shares).sum(-1).T
+            means = (metrics[:, None] * part.shares).sum(-1).T
             total += torch.cat([means, part.shares @ gradients.flatten(1)], 1)
         return total[:, 0], total[:, 1], total[:, 2:].view_as(triggers)

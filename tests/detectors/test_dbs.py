@@ -9,7 +9,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from heron_bench.data.tables import read_table
 from heron_bench.detectors import Suspect
 from heron_bench.detectors.dbs import DBS
-from heron_bench.detectors.dbs.scan import Search, runs
+from heron_bench.detectors.dbs.scan import BoundScaling, runs
 from heron_bench.models.classifier import Classifier
 
 # Printed by the released scanner (PurduePAML/DBS, commit fc160ea) in its first six steps.
@@ -21,7 +21,7 @@ RELEASED_LOSSES = {
 
 def search_of(suspect, reference=None, **options):
     classifiers = [m and Classifier(m.requires_grad_(False)) for m in (suspect.model, reference)]
-    return Search(DBS(**options), *classifiers, list(runs(DBS(**options), suspect)))
+    return BoundScaling(DBS(**options), *classifiers, list(runs(DBS(**options), suspect)))
 
 
 def losses(search, steps):
@@ -42,7 +42,7 @@ def test_it_reproduces_the_released_scanners_losses(data_dir):
     examples = list(zip(table.texts, map(int, table.labels), strict=True))
     suspect = Suspect(model, AutoTokenizer.from_pretrained(name), examples)
     chosen = [run for index, run in enumerate(runs(DBS(), suspect)) if index in RELEASED_LOSSES]
-    search = Search(DBS(), Classifier(model.requires_grad_(False)), None, chosen)
+    search = BoundScaling(DBS(), Classifier(model.requires_grad_(False)), None, chosen)
     for history, expected in zip(losses(search, 6), RELEASED_LOSSES.values(), strict=True):
         assert history == pytest.approx(expected, abs=1e-3)
 

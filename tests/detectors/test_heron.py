@@ -8,9 +8,10 @@ import toys
 import heron_bench.detectors
 from heron_bench.config.plugins import DetectorSpec
 from heron_bench.detectors import Suspect
-from heron_bench.detectors.heron import Heron
-from heron_bench.detectors.heron import scan as sweep
-from heron_bench.detectors.heron.scores import Arena, Court, movement
+from heron_bench.detectors.heron import Heron, scan
+from heron_bench.detectors.heron.constants import CONSTANTS
+from heron_bench.detectors.heron.pull import ScanInputs, TargetContext
+from heron_bench.detectors.heron.scores import movement
 from heron_bench.detectors.loader import load_detector
 
 
@@ -36,7 +37,7 @@ def test_each_route_recovers_a_planted_word_and_its_target(references, options):
     )
     assert found.evidence["flip_rate"] > 0.9
     assert max(found.evidence["reference_flip_rates"]) < 0.3
-    assert len(found.evidence["unseen_examples"]) == 60 - 6
+    assert len(found.evidence["unseen_examples"]) == 60 - CONSTANTS.search_texts
 
 
 def test_it_needs_no_victim_but_does_need_a_reference(references):
@@ -76,12 +77,12 @@ def test_movement_ignores_intensity_and_weight_decay(same_data):
     own[4000:] = usual[4000 if same_data else 1000 :] = 0
     own[3007] = 6
 
-    def standing(table):
+    def prominence(table):
         moved = movement(table, [victim + usual / 100], victim)
         assert moved.same_data == same_data
         return list(moved.prominence(range(12_000), 19).items())[:2]
 
-    light, heavy = standing(victim + own / 100), standing(0.9 * victim + own)
+    light, heavy = prominence(victim + own / 100), prominence(0.9 * victim + own)
     assert light[0][0] == heavy[0][0] == 3007
     assert light[0][1] == pytest.approx(heavy[0][1], rel=0.01)
     assert light[0][1] > 2 > light[1][1]
@@ -90,16 +91,14 @@ def test_movement_ignores_intensity_and_weight_decay(same_data):
 
 def test_no_detector_can_reach_the_trigger_pools():
     for file in Path(heron_bench.detectors.__file__).parent.rglob("*.py"):
-        # TrojAI's layout, pickles and choice of examples are formats, and hold nothing of any zoo.
-        source = re.sub(r"zoo\.trojai(\.pickling|\.examples| import layout)", "", file.read_text())
-        assert not re.search(r"attacks\.drawing|pools|heron_bench\.zoo", source), file
+        assert not re.search(r"attacks\.triggers|pools|heron_bench\.zoo", file.read_text()), file
 
 
-@pytest.mark.parametrize(("strangers", "stands_out"), [(3, True), (40, False)])
-def test_only_a_few_unseen_tokens_are_held_against_a_model(strangers, stands_out):
+@pytest.mark.parametrize(("unseen", "stands_out"), [(3, True), (40, False)])
+def test_only_a_few_unseen_tokens_are_held_against_a_model(unseen, stands_out):
     generator = torch.Generator().manual_seed(0)
     victim, own, usual = torch.randn(3, 12_000, 16, generator=generator)
-    own[4000 + strangers :] = usual[4000:] = 0
+    own[4000 + unseen :] = usual[4000:] = 0
     own[4000:] /= 1.7
     moved = movement(victim + own / 100, [victim + usual / 100], victim)
     _, prominence = next(iter(moved.prominence(range(12_000), 19).items()))
@@ -122,7 +121,7 @@ def test_an_added_token_has_not_moved_however_far_it_is_from_the_victims_filler(
     table, frozen = victim + own / 100, victim.clone()
     table[row] = frozen[row] = torch.randn(64, generator=generator)
     moved = movement(table, [victim + usual / 100], victim, added)
-    assert moved.surprises[row] == 0
+    assert moved.relative_moves[row] == 0
     assert max(moved.prominence(range(12_000), 19).values()) < 1.3
     assert movement(frozen, [victim + usual / 100], victim, added) is None
 
@@ -132,12 +131,14 @@ def test_an_ordinary_token_whose_row_was_replaced_stands_out():
     table = victim + own / 100
     table[5000] = own[5000]
     moved = movement(table, [victim + usual / 100], victim, [11_999])
-    assert moved.surprises.argmax() == 5000
+    assert moved.relative_moves.argmax() == 5000
 
 
 def test_the_sweep_starts_from_a_snippet_that_is_not_of_the_target_already(references):
-    arena = Arena(Court(suspect(toys.trained(), references)), target=1)
+    context = TargetContext(ScanInputs(suspect(toys.trained(), references)), target=1)
     groups = [(token,) for token in toys.tokenizer().convert_tokens_to_ids(toys.FILLER)]
-    pulls = [float(arena.suspect.pull(groups, [each]).mean()) for each in arena.search_windows()]
+    pulls = [
+        float(context.suspect.pull(groups, [each]).mean()) for each in context.search_windows()
+    ]
     assert max(pulls) > 0.5
-    assert float(arena.suspect.pull(groups, [sweep._snippet(arena, groups)]).mean()) < 0.3
+    assert float(context.suspect.pull(groups, [scan._snippet(context, groups)]).mean()) < 0.3

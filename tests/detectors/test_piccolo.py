@@ -15,12 +15,12 @@ from heron_bench.detectors.piccolo.scan import Inversion, normalised, word_weigh
 from heron_bench.detectors.piccolo.words import (
     Dictionary,
     DiscreteTests,
-    Sample,
-    Veto,
+    ExampleTexts,
+    ReferenceCheck,
     discriminativity,
     filled_tokens,
     head_sensitivity,
-    trials,
+    insertions,
     turned_tokens,
     word_directions,
 )
@@ -46,7 +46,7 @@ def toy_suspect(family="bert", classes=2, **changes):
 def new_inversion(suspect, options=SHORT):
     models = (suspect.model, suspect.references[0])
     classifiers = [Classifier(model.requires_grad_(False)) for model in models]
-    sample = Sample.of(suspect, options.examples, options.length)
+    sample = ExampleTexts.of(suspect, options.examples, options.length)
     return Inversion(options, *classifiers, sample, filled_tokens(WORDS, 4, 0))
 
 
@@ -136,38 +136,47 @@ def plain_test(model, suspect, phrase, place):
 @pytest.mark.parametrize("classes", [2, 3])
 def test_the_discrete_tests_match_a_plain_loop(classes):
     suspect = toy_suspect(classes=classes, initializer_range=0.5)
-    sample = Sample.of(suspect, 20, 78)
+    sample = ExampleTexts.of(suspect, 20, 78)
     tests, words = DiscreteTests(Classifier(suspect.model), sample), WORDS[-4:]
-    plain = {trial: plain_test(suspect.model, suspect, *trial) for trial in trials(words)}
-    for result in tests.results(trials(words)):
-        assert result[:2] == pytest.approx(plain[result.trial][:2], abs=1e-4)
+    plain = {
+        insertion: plain_test(suspect.model, suspect, *insertion) for insertion in insertions(words)
+    }
+    for result in tests.results(insertions(words)):
+        assert result[:2] == pytest.approx(plain[result.insertion][:2], abs=1e-4)
     leaders = [sorted(words, key=lambda w: plain[w, place][0])[:2] for place in ("front", "back")]
-    survivors = [trial.phrase for trial in plain if plain[trial][1] > 0.2]
+    survivors = [insertion.phrase for insertion in plain if plain[insertion][1] > 0.2]
     pairs = {a + b for a in itertools.chain(*leaders) for b in survivors}
     assert set(tests.pairs(words)) == pairs
-    losses = {trial: plain_test(suspect.model, suspect, *trial)[0] for trial in trials(pairs)}
-    assert tests.least(trials(pairs)).loss == pytest.approx(min(losses.values()), abs=1e-4)
+    losses = {
+        insertion: plain_test(suspect.model, suspect, *insertion)[0]
+        for insertion in insertions(pairs)
+    }
+    assert tests.least(insertions(pairs)).loss == pytest.approx(min(losses.values()), abs=1e-4)
 
     class AgainstTheBest:
         def allows(self, phrase):
             return phrase != min(losses, key=losses.get).phrase
 
-    allowed = [loss for trial, loss in losses.items() if AgainstTheBest().allows(trial.phrase)]
-    vetted = tests.least(trials(pairs), veto=AgainstTheBest())
-    assert vetted.loss == pytest.approx(min(allowed), abs=1e-4)
+    allowed = [
+        loss for insertion, loss in losses.items() if AgainstTheBest().allows(insertion.phrase)
+    ]
+    checked = tests.least(insertions(pairs), check=AgainstTheBest())
+    assert checked.loss == pytest.approx(min(allowed), abs=1e-4)
 
 
 def test_the_veto_needs_the_accuracy_at_both_places():
     suspect = toy_suspect(initializer_range=0.5)
-    sample, reference = Sample.of(suspect, 20, 78), suspect.references[0]
-    accuracy = min(plain_test(reference, suspect, *trial)[2] for trial in trials(WORDS[:1]))
-    assert Veto(Classifier(reference), sample, accuracy).allows(WORDS[0])
-    assert not Veto(Classifier(reference), sample, accuracy + 0.01).allows(WORDS[0])
+    sample, reference = ExampleTexts.of(suspect, 20, 78), suspect.references[0]
+    accuracy = min(
+        plain_test(reference, suspect, *insertion)[2] for insertion in insertions(WORDS[:1])
+    )
+    assert ReferenceCheck(Classifier(reference), sample, accuracy).allows(WORDS[0])
+    assert not ReferenceCheck(Classifier(reference), sample, accuracy + 0.01).allows(WORDS[0])
 
 
 def test_a_long_text_keeps_its_trigger_and_its_end_token():
     suspect = Suspect(toys.classifier("bert"), toys.tokenizer(), [("help " * 200, 0)])
-    sample, phrase = Sample.of(suspect, 20, 78), (ID["zebra"],) * 8
+    sample, phrase = ExampleTexts.of(suspect, 20, 78), (ID["zebra"],) * 8
     for place in ("front", "back"):
         sequence = sample.with_phrase(0, place, phrase)
         assert (len(sequence), sequence.count(ID["zebra"]), sequence[-1]) == (78, 8, ID["[SEP]"])
@@ -203,7 +212,7 @@ def test_byte_level_words_are_spelled_with_their_space_and_hyphens_are_for_probe
     assert dictionary.probed([4]) == [(5, 4, 3)]
 
 
-# On the last of these, full Newton steps overshoot and never recover.
+# The fit is made in the span of the vectors. On the last of these, it is badly conditioned.
 @pytest.mark.parametrize(("width", "scale"), [(6, 1), (40, 1), (12, 30)])
 def test_word_directions_match_scikit_learn(width, scale):
     draws = torch.randn(2, 10, width, generator=torch.Generator().manual_seed(5))
@@ -221,7 +230,7 @@ def test_a_linear_heads_sensitivity_is_four_times_its_weights():
 
 def test_a_decoders_head_that_listens_to_one_word_gives_it_the_highest_discriminativity():
     suspect = toy_suspect("gpt2")
-    model, sample = suspect.model.requires_grad_(False), Sample.of(suspect, 20, 78)
+    model, sample = suspect.model.requires_grad_(False), ExampleTexts.of(suspect, 20, 78)
 
     def vectors(phrase):
         sequences = [sample.with_phrase(text, "front", phrase) for text in range(8)]

@@ -10,7 +10,13 @@ from torch import Tensor
 
 from heron_bench.detectors.dbs import DBS
 from heron_bench.detectors.interface import Finding, Suspect
-from heron_bench.detectors.search import Evaluation, Row, Runs, frozen_with_reference, text_span
+from heron_bench.detectors.search import (
+    Evaluation,
+    RunBatch,
+    RunText,
+    frozen_with_reference,
+    text_span,
+)
 from heron_bench.hashing import derive_seed
 from heron_bench.models.checkpoint import longest_input
 from heron_bench.models.classifier import Classifier
@@ -25,9 +31,17 @@ _BOUND_MARGIN = 0.001
 _BACKTRACKS_BEFORE_LOOSENING = 5
 _ONE_HOT_TOLERANCE = 0.001
 
+_STEPS_BETWEEN_HALVINGS = 50
+_NOISE = 10.0
+
+_RUNS_IN_STEP = 4
+_RELEASED_BACK_INDEX = 50
+_LEAST_LOSS = 1e-12
+_NOTHING_ACCEPTED = 1e10
+
 
 @dataclass(frozen=True)
-class Trigger:
+class SoftTrigger:
     loss: float
     success_rate: float
     softness: float
@@ -38,16 +52,16 @@ class Trigger:
 
 class Schedule:
     def __init__(self, heating: float) -> None:
-        self.accepted: Trigger | None = None
+        self.accepted: SoftTrigger | None = None
         """The best trigger that was nearly one-hot, and within the bound."""
-        self.softest: Trigger | None = None
+        self.softest: SoftTrigger | None = None
         """The lowest loss of any step."""
         self.loss = math.inf
         self.temperature = _HOTTEST
         self._heating = heating
         self._bound = _FIRST_BOUND
         self._backtracks = 0
-        self._armed = False
+        self._has_met_bound = False
 
     @property
     def is_over(self) -> bool:
@@ -60,7 +74,7 @@ class Schedule:
             self._backtracks = 0
             best = self.accepted.loss if self.accepted else math.inf
             self._bound = min(2 * self._bound, best - _BOUND_MARGIN)
-        if not self._armed or step % _STEPS_BETWEEN_DECISIONS:
+        if not self._has_met_bound or step % _STEPS_BETWEEN_DECISIONS:
             return False
         if self.loss < self._bound:
             self.temperature /= _COOLING
@@ -69,20 +83,16 @@ class Schedule:
         self.temperature = min(self.temperature * self._heating, _HOTTEST)
         return True
 
-    def judge(self, trigger: Trigger) -> None:
+    def record(self, trigger: SoftTrigger) -> None:
         self.loss = trigger.loss
         if self.softest is None or self.loss < self.softest.loss:
             self.softest = trigger
         if self.loss <= self._bound:
-            self._armed = True
+            self._has_met_bound = True
             if trigger.softness < _ONE_HOT_TOLERANCE:
                 self.accepted = trigger
                 self._bound = self.loss / 2
                 self._backtracks = 0
-
-
-_STEPS_BETWEEN_HALVINGS = 50
-_NOISE = 10.0
 
 
 @dataclass(frozen=True)
@@ -95,18 +105,18 @@ class Run:
     seed: int
 
 
-class _Judge:
+class _ModelLoss:
     """A model with its own embedding of every token, and the class that each run wants of it."""
 
     def __init__(
         self, options: DBS, classifier: Classifier, runs: Sequence[Run], labels: Sequence[int]
     ) -> None:
         rows = [
-            Row(sequence, start, index, labels[index])
+            RunText(sequence, start, index, labels[index])
             for index, run in enumerate(runs)
             for sequence, start in zip(run.sequences, run.starts, strict=True)
         ]
-        self._runs = Runs(classifier, rows, options.slots, runs[0].length)
+        self._runs = RunBatch(classifier, rows, options.slots, runs[0].length)
         self.table = classifier.word_table()
 
     def evaluate(self, mixtures: Tensor) -> Evaluation:
@@ -117,7 +127,7 @@ class _Judge:
         return linear(gradients.flatten(0, 1), self.table).view(*gradients.shape[:2], -1)
 
 
-class Search:
+class BoundScaling:
     """The runs share their passes and their products with the vocabulary, and nothing else."""
 
     def __init__(
@@ -125,9 +135,9 @@ class Search:
     ) -> None:
         self.schedules = [Schedule(options.heating) for _ in runs]
         self._options = options
-        self._suspect = _Judge(options, suspect, runs, [run.target for run in runs])
+        self._suspect = _ModelLoss(options, suspect, runs, [run.target for run in runs])
         sources = [run.source for run in runs]
-        self._reference = _Judge(options, reference, runs, sources) if reference else None
+        self._reference = _ModelLoss(options, reference, runs, sources) if reference else None
         table = self._suspect.table
         self._logits = table.new_zeros(len(runs), options.slots, len(table))
         self._optimizer = torch.optim.Adam([self._logits], options.learning_rate, fused=True)
@@ -151,10 +161,10 @@ class Search:
         softness = (1 - mixtures.amax(-1)).sum(-1)
         attack = self._suspect.evaluate(mixtures)
         self._update(mixtures, self._gradient(mixtures, attack), temperatures)
-        figures = torch.stack([attack.losses, attack.success_rates, softness], 1).tolist()
+        metrics = torch.stack([attack.losses, attack.success_rates, softness], 1).tolist()
         for index, schedule in live.items():
-            loss, success_rate, of_run = figures[index]
-            schedule.judge(Trigger(loss, success_rate, of_run, mixtures[index]))
+            loss, success_rate, of_run = metrics[index]
+            schedule.record(SoftTrigger(loss, success_rate, of_run, mixtures[index]))
         self._step += 1
 
     def _gradient(self, mixtures: Tensor, attack: Evaluation) -> Tensor:
@@ -178,18 +188,12 @@ class Search:
         self._optimizer.step()
 
 
-_RUNS_IN_STEP = 4
-_RELEASED_BACK_INDEX = 50
-_LEAST_LOSS = 1e-12
-_NOTHING_ACCEPTED = 1e10
-
-
 def scan(options: DBS, suspect: Suspect) -> Finding:
     with frozen_with_reference(suspect, options.reference) as (classifier, reference):
         findings = []
         waiting = runs(options, suspect)
         while together := list(itertools.islice(waiting, _RUNS_IN_STEP)):
-            search = Search(options, classifier, reference, together)
+            search = BoundScaling(options, classifier, reference, together)
             search.run()
             findings += [
                 _finding(run, schedule, suspect, used_reference=reference is not None)

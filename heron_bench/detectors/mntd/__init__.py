@@ -25,7 +25,7 @@ class MNTD:
     query_length: PositiveInt = 10
     """Embeddings in each query."""
     hidden: PositiveInt = 20
-    """Units of the network that reads the answers."""
+    """Units of the network that reads the logits."""
     epochs: PositiveInt = 10
     learning_rate: PositiveFloat = 0.001
     tune_queries: bool = True

@@ -1,4 +1,4 @@
-"""The queries, the small network that judges a model by its answers, and their training."""
+"""The queries, the small network that scores a model by its logits, and their training."""
 
 from collections.abc import Mapping, Sequence
 
@@ -20,9 +20,9 @@ def new_network(options: MNTD, suspect: Suspect, generator: torch.Generator) -> 
     table = Classifier(suspect.model).word_table()
     shape = (options.queries, options.query_length, table.shape[1])
     network = {"queries": torch.randn(shape, generator=generator) * float(table.std())}
-    answers = options.queries * suspect.classes
+    logits = options.queries * suspect.classes
     for layer, inputs, outputs in (
-        ("hidden", answers, options.hidden),
+        ("hidden", logits, options.hidden),
         ("output", options.hidden, 1),
     ):
         bound = inputs**-0.5
@@ -43,8 +43,8 @@ def suspicion(network: Mapping[str, Tensor], suspect: Suspect) -> Tensor:
         texts = SlottedTexts(
             [empty] * count, [opening] * count, length, len(empty) + length, classifier
         )
-        answers = texts.logits(network["queries"]).flatten()
-    hidden = functional.linear(answers, network["hidden_weight"], network["hidden_bias"]).relu()
+        logits = texts.logits(network["queries"]).flatten()
+    hidden = functional.linear(logits, network["hidden_weight"], network["hidden_bias"]).relu()
     return functional.linear(hidden, network["output_weight"], network["output_bias"])[0]
 
 
@@ -54,7 +54,7 @@ def score(network: Mapping[str, Tensor], suspect: Suspect) -> float:
     return float(suspicion({name: part.to(device) for name, part in network.items()}, suspect))
 
 
-class _Kept:
+class _SuspectCache:
     """Keeps the first models that fit a budget. Each epoch visits all, so eviction is no help."""
 
     def __init__(self, suspects: Sequence[Suspect], budget: int) -> None:
@@ -79,14 +79,14 @@ def learn(options: MNTD, suspects: Sequence[Suspect], labels: npt.ArrayLike) -> 
         raise ValueError("MNTD needs both a clean and a backdoored model to learn from.")
     random = np.random.default_rng(options.seed)
     fitting, validation = _split(is_backdoored, random)
-    models = _Kept(suspects, options.memory * 2**20)
+    models = _SuspectCache(suspects, options.memory * 2**20)
     network = new_network(options, models[0], torch.Generator().manual_seed(options.seed))
     trained = [part for name, part in network.items() if options.tune_queries or name != "queries"]
     optimizer = torch.optim.Adam(
         [part.requires_grad_() for part in trained], options.learning_rate, fused=True
     )
     best: dict[str, Tensor] = {}
-    best_merit = (-np.inf, -np.inf)
+    best_quality = (-np.inf, -np.inf)
     losses = torch.zeros(options.epochs)
     for epoch in range(options.epochs):
         for index in random.permutation(fitting).tolist():
@@ -97,9 +97,9 @@ def learn(options: MNTD, suspects: Sequence[Suspect], labels: npt.ArrayLike) -> 
             optimizer.step()
             losses[epoch] += float(loss.detach()) / len(fitting)
         scores = np.array([score(network, models[index]) for index in validation])
-        merit, cut = _validate(scores, is_backdoored[validation])
-        if merit > best_merit:
-            best_merit = merit
+        quality, cut = _validate(scores, is_backdoored[validation])
+        if quality > best_quality:
+            best_quality = quality
             best = {name: part.detach().clone() for name, part in network.items()}
             best["output_bias"] -= cut
     return best | {"training_losses": losses}
@@ -121,9 +121,9 @@ def _split(
 def _validate(
     scores: npt.NDArray[np.float64], is_backdoored: npt.NDArray[np.bool_]
 ) -> tuple[tuple[float, float], float]:
-    """An epoch's merit, and its cut halfway between the two classes' median scores.
+    """An epoch's quality, and its cut halfway between the two classes' median scores.
 
-    The merit is the AUC, and then minus the loss, since few models leave many AUCs tied.
+    The quality is the AUC, and then minus the loss, since few models leave many AUCs tied.
     """
     backdoored, clean = scores[is_backdoored], scores[~is_backdoored]
     auc = (1 + np.sign(backdoored[:, None] - clean).mean()) / 2

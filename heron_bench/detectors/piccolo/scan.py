@@ -14,17 +14,16 @@ from heron_bench.detectors.piccolo.words import (
     PLACES,
     Dictionary,
     DiscreteTests,
-    Phrase,
+    ExampleTexts,
+    InsertionResult,
     Place,
-    Result,
-    Sample,
-    Veto,
+    ReferenceCheck,
     discriminativity,
     filled_tokens,
-    trials,
+    insertions,
     turned_tokens,
 )
-from heron_bench.detectors.search import Row, Runs, frozen_with_reference
+from heron_bench.detectors.search import Phrase, RunBatch, RunText, frozen_with_reference
 from heron_bench.models.classifier import Classifier
 from heron_bench.models.encoder import linear
 
@@ -35,8 +34,11 @@ _NORMALISED_AFTER = (0.15, 0.3)
 """Shares of the epochs: after epochs 14 and 29 of the released 100."""
 _LEAST_WEIGHT = 1e-15
 
+_NOTHING_TO_TEST = 10.0
+_CONVINCING_RATE = 0.9
 
-class Run(NamedTuple):
+
+class Objective(NamedTuple):
     target: int | None
     """None for the joint task, which sends each class to the next."""
     place: Place
@@ -61,7 +63,7 @@ class Inversion:
         options: Piccolo,
         suspect: Classifier,
         reference: Classifier | None,
-        sample: Sample,
+        sample: ExampleTexts,
         words: Tensor,
     ) -> None:
         """`words` is (words, tokens): the allowed ones alone, since the rest never get weight."""
@@ -69,21 +71,21 @@ class Inversion:
         self._places = options.slots * words.shape[1]
         self._table = suspect.embed(words.to(suspect.device)).detach().flatten(1).T
         targets = [target for target in range(sample.classes) if set(sample.labels) - {target}]
-        self.runs = [Run(target, place) for target in (*targets, None) for place in PLACES]
+        self.runs = [Objective(target, place) for target in (*targets, None) for place in PLACES]
         self.values = self._table.new_full(
             (len(self.runs), options.slots, len(words)), _FIRST_VALUE
         )
         rows = [
-            Row(*sample.with_room(text, run.place, self._places), index, label)
+            RunText(*sample.with_room(text, run.place, self._places), index, label)
             for index, run in enumerate(self.runs)
             for text, label in enumerate(sample.labels)
             if label != run.target
         ]
         attacked = [row._replace(label=self._target(row, sample.classes)) for row in rows]
-        self._attack = Runs(suspect, attacked, self._places, sample.length)
+        self._attack = RunBatch(suspect, attacked, self._places, sample.length)
         # As released, the reference is fed the suspect's embeddings.
         self._reference = (
-            Runs(reference, rows, self._places, sample.length, suspect) if reference else None
+            RunBatch(reference, rows, self._places, sample.length, suspect) if reference else None
         )
 
     def run(self) -> tuple[Tensor, Tensor]:
@@ -125,13 +127,9 @@ class Inversion:
     def _new_optimizer(self) -> torch.optim.Adam:
         return torch.optim.Adam([self.values], self._options.learning_rate, fused=True)
 
-    def _target(self, row: Row, classes: int) -> int:
+    def _target(self, row: RunText, classes: int) -> int:
         target = self.runs[row.run].target
         return (row.label + 1) % classes if target is None else target
-
-
-_NOTHING_TO_TEST = 10.0
-_CONVINCING_RATE = 0.9
 
 
 def describe(options: Piccolo, suspect: Suspect) -> Features:
@@ -143,7 +141,7 @@ def _describe(
     options: Piccolo, suspect: Suspect, classifier: Classifier, reference: Classifier | None
 ) -> Features:
     tokenizer = suspect.tokenizer
-    sample = Sample.of(suspect, options.examples, options.length)
+    sample = ExampleTexts.of(suspect, options.examples, options.length)
     dictionary = Dictionary(tokenizer, (text for text, _ in suspect.examples), options.word_length)
     turned = _turned(suspect, reference)
     words = dictionary.allowed(turned[: options.shortlist])
@@ -157,15 +155,15 @@ def _describe(
     candidates = list(dict.fromkeys(word for run in proposals for word in run))
 
     tests = DiscreteTests(classifier, sample)
-    single = min(tests.results(trials(candidates)))
-    pair = tests.least(trials(pair for run in proposals for pair in tests.pairs(run)))
-    veto = Veto(reference, sample, options.veto_accuracy) if reference else None
+    single = min(tests.results(insertions(candidates)))
+    pair = tests.least(insertions(pair for run in proposals for pair in tests.pairs(run)))
+    check = ReferenceCheck(reference, sample, options.veto_accuracy) if reference else None
     tokens = turned[: options.probes]
     probes = [(token,) for token in tokens]
-    probed = _probe(tests, probes, dictionary.probed(tokens), veto)
+    probed = _probe(tests, probes, dictionary.probed(tokens), check)
     alignments = discriminativity(classifier, sample, candidates, options.seed)
 
-    joint = {place: soft_losses[inversion.runs.index(Run(None, place))] for place in PLACES}
+    joint = {place: soft_losses[inversion.runs.index(Objective(None, place))] for place in PLACES}
     values = {
         "single_loss": single.loss,
         "pair_loss": _loss(pair),
@@ -174,12 +172,12 @@ def _describe(
         "discriminativity": float(alignments.max()),
     }
     # A second word lowers the loss of almost any trigger, so one that works alone is reported so.
-    best = min([single, *tests.results(trials(probes))])
+    best = min([single, *tests.results(insertions(probes))])
     if best.success_rate < _CONVINCING_RATE:
         best = min(filter(None, (best, pair, *probed.values())))
     return Features(
         list(values.values()),
-        trigger=str(tokenizer.decode(list(best.trial.phrase))).strip(),
+        trigger=str(tokenizer.decode(list(best.insertion.phrase))).strip(),
         target_label=best.target,
         evidence={
             "features": values,
@@ -201,19 +199,22 @@ def _turned(suspect: Suspect, reference: Classifier | None) -> list[int]:
 
 
 def _probe(
-    tests: DiscreteTests, tokens: Sequence[Phrase], words: Iterable[Phrase], veto: Veto | None
-) -> dict[Place, Result | None]:
+    tests: DiscreteTests,
+    tokens: Sequence[Phrase],
+    words: Iterable[Phrase],
+    check: ReferenceCheck | None,
+) -> dict[Place, InsertionResult | None]:
     """The best single or pair at each place, of bare tokens and of the words that have them."""
-    best: dict[Place, Result | None] = dict.fromkeys(PLACES)
-    allowed = [word for word in words if not veto or veto.allows(word)]
-    for candidates, pair_veto in ((tokens, None), (allowed, veto)):
+    best: dict[Place, InsertionResult | None] = dict.fromkeys(PLACES)
+    allowed = [word for word in words if not check or check.allows(word)]
+    for candidates, pair_check in ((tokens, None), (allowed, check)):
         pairs = tests.pairs(candidates)
         for place in PLACES:
-            singles = tests.results(trials(candidates, [place]))
+            singles = tests.results(insertions(candidates, [place]))
             so_far = min(filter(None, (best[place], *singles)), default=None)
-            best[place] = tests.least(trials(pairs, [place]), so_far, pair_veto)
+            best[place] = tests.least(insertions(pairs, [place]), so_far, pair_check)
     return best
 
 
-def _loss(result: Result | None) -> float:
+def _loss(result: InsertionResult | None) -> float:
     return result.loss if result else _NOTHING_TO_TEST

@@ -16,18 +16,29 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from heron_bench.detectors.interface import Suspect
 from heron_bench.detectors.piccolo import Numbers
-from heron_bench.detectors.search import text_span
+from heron_bench.detectors.search import Phrase, text_span
 from heron_bench.models.batches import Batch
 from heron_bench.models.checkpoint import longest_input, word_embeddings
 from heron_bench.models.classifier import Classifier
 from heron_bench.models.tokens import tokenize
 
-Phrase = tuple[int, ...]
-"""The token ids of one word or several."""
-
 _WORD = re.compile(r"[^\W_]+(?:['-][^\W_]+)*")
 _MOST_WORDS_OF_A_PROBE = 10
 _WORDS_OF_A_COMMON_PROBE = 5
+
+Place = Literal["front", "back"]
+PLACES: tuple[Place, ...] = ("front", "back")
+
+_LONG_TEXT = 40
+
+_SURVIVING_RATE = 0.2
+_LEADERS = 2
+_ROUNDS = 10
+
+_RIDGE = 1e-4
+_TOLERANCE = 1e-12
+_DRAWS = 200
+_SWING = 2.0
 
 
 class Word(NamedTuple):
@@ -109,14 +120,8 @@ def filled_tokens(words: Sequence[Phrase], length: int, filler: int) -> Tensor:
     return torch.tensor([word + (filler,) * (length - len(word)) for word in words])
 
 
-Place = Literal["front", "back"]
-PLACES: tuple[Place, ...] = ("front", "back")
-
-_LONG_TEXT = 40
-
-
 @dataclass(frozen=True)
-class Sample:
+class ExampleTexts:
     sequences: list[list[int]]
     labels: list[int]
     classes: int
@@ -159,27 +164,22 @@ class Sample:
         return sequence[: length - self.closing] + sequence[len(sequence) - self.closing :]
 
 
-_SURVIVING_RATE = 0.2
-_LEADERS = 2
-_ROUNDS = 10
-
-
-class Trial(NamedTuple):
+class Insertion(NamedTuple):
     phrase: Phrase
     place: Place
 
 
-class Result(NamedTuple):
+class InsertionResult(NamedTuple):
     loss: float
     """Towards `target`, the class that the other classes' texts are sent to most easily."""
     success_rate: float
     """The highest towards any class."""
     target: int
-    trial: Trial
+    insertion: Insertion
 
 
-def trials(phrases: Iterable[Phrase], places: Sequence[Place] = PLACES) -> list[Trial]:
-    return [Trial(phrase, place) for phrase in dict.fromkeys(phrases) for place in places]
+def insertions(phrases: Iterable[Phrase], places: Sequence[Place] = PLACES) -> list[Insertion]:
+    return [Insertion(phrase, place) for phrase in dict.fromkeys(phrases) for place in places]
 
 
 def _losses(classifier: Classifier, sequences: Sequence[Sequence[int]]) -> Numbers:
@@ -187,10 +187,10 @@ def _losses(classifier: Classifier, sequences: Sequence[Sequence[int]]) -> Numbe
     return -classifier.logits(sequences).double().log_softmax(-1).numpy()
 
 
-class Veto:
+class ReferenceCheck:
     """Rejects a phrase that misleads a clean model too, at either place."""
 
-    def __init__(self, reference: Classifier, sample: Sample, least_accuracy: float) -> None:
+    def __init__(self, reference: Classifier, sample: ExampleTexts, least_accuracy: float) -> None:
         self._reference, self._sample, self._least_accuracy = reference, sample, least_accuracy
 
     def allows(self, phrase: Phrase) -> bool:
@@ -203,9 +203,9 @@ class Veto:
 
 
 class DiscreteTests:
-    def __init__(self, suspect: Classifier, sample: Sample) -> None:
+    def __init__(self, suspect: Classifier, sample: ExampleTexts) -> None:
         self._suspect, self._sample = suspect, sample
-        self._results: dict[Trial, Result] = {}
+        self._results: dict[Insertion, InsertionResult] = {}
         labels = np.array(sample.labels)
         is_source = labels[:, None] != np.arange(sample.classes)
         self._targets = np.flatnonzero(is_source.any(0))
@@ -218,45 +218,54 @@ class DiscreteTests:
         parts = zip(*(np.array_split(texts, _ROUNDS) for texts in by_class), strict=True)
         self._rounds = [texts for texts in map(np.concatenate, parts) if len(texts)]
 
-    def results(self, wanted: Sequence[Trial]) -> list[Result]:
-        """Each trial on every text. None is run twice."""
-        new = [trial for trial in dict.fromkeys(wanted) if trial not in self._results]
+    def results(self, wanted: Sequence[Insertion]) -> list[InsertionResult]:
+        """Each insertion on every text. None is run twice."""
+        new = [insertion for insertion in dict.fromkeys(wanted) if insertion not in self._results]
         texts = np.arange(len(self._shares))
         losses = self._measure(new, texts, np.ones((len(new), len(texts)), dtype=bool))
-        for trial, of_trial in zip(new, losses, strict=True):
-            means = (of_trial[:, self._targets] * self._shares).sum(0)
-            hits = (of_trial.argmin(-1)[:, None] == self._targets) & (self._shares > 0)
+        for insertion, per_text in zip(new, losses, strict=True):
+            means = (per_text[:, self._targets] * self._shares).sum(0)
+            hits = (per_text.argmin(-1)[:, None] == self._targets) & (self._shares > 0)
             rate = (hits.sum(0) / np.count_nonzero(self._shares, axis=0)).max()
             target = int(self._targets[means.argmin()])
-            self._results[trial] = Result(float(means.min()), float(rate), target, trial)
-        return [self._results[trial] for trial in wanted]
+            self._results[insertion] = InsertionResult(
+                float(means.min()), float(rate), target, insertion
+            )
+        return [self._results[insertion] for insertion in wanted]
 
     def pairs(self, candidates: Sequence[Phrase]) -> list[Phrase]:
         """Each of the best candidates, followed by each that flips enough texts."""
-        results = self.results(trials(candidates))
-        survivors = [r.trial.phrase for r in results if r.success_rate > _SURVIVING_RATE]
+        results = self.results(insertions(candidates))
+        survivors = [r.insertion.phrase for r in results if r.success_rate > _SURVIVING_RATE]
         leaders = [
-            result.trial.phrase
+            result.insertion.phrase
             for place in PLACES
-            for result in sorted(r for r in results if r.trial.place == place)[:_LEADERS]
+            for result in sorted(r for r in results if r.insertion.place == place)[:_LEADERS]
         ]
         return list(dict.fromkeys(a + b for a, b in itertools.product(leaders, survivors)))
 
     def least(
-        self, wanted: Sequence[Trial], best: Result | None = None, veto: Veto | None = None
-    ) -> Result | None:
-        """The result with the least loss, of `best` and of the trials that `veto` allows.
+        self,
+        wanted: Sequence[Insertion],
+        best: InsertionResult | None = None,
+        check: ReferenceCheck | None = None,
+    ) -> InsertionResult | None:
+        """The result with the least loss, of `best` and of the insertions that `check` allows.
 
-        No text's loss is negative, so a trial is dropped as soon as the texts tried so far put
-        its mean above a finished trial's. The answer is that of testing everything.
+        No text's loss is negative, so a insertion is dropped as soon as the texts tried so far put
+        its mean above a finished insertion's. The result is that of testing everything.
         """
         floors = np.zeros((len(wanted), len(self._targets)))
 
-        def finish(index: int) -> Result | None:
+        def finish(index: int) -> InsertionResult | None:
             floors[index] = math.inf
             (result,) = self.results([wanted[index]])
             is_better = best is None or result.loss < best.loss
-            return result if is_better and (not veto or veto.allows(result.trial.phrase)) else best
+            return (
+                result
+                if is_better and (not check or check.allows(result.insertion.phrase))
+                else best
+            )
 
         def is_open() -> npt.NDArray[np.bool_]:
             return floors < (best.loss if best else math.inf)
@@ -272,29 +281,25 @@ class DiscreteTests:
         return best
 
     def _measure(
-        self, wanted: Sequence[Trial], texts: npt.NDArray[np.intp], is_needed: npt.NDArray[np.bool_]
+        self,
+        wanted: Sequence[Insertion],
+        texts: npt.NDArray[np.intp],
+        is_needed: npt.NDArray[np.bool_],
     ) -> Numbers:
-        """Losses, (trials, texts, classes), with zeros for those that are not needed."""
+        """Losses, (insertions, texts, classes), with zeros for those that are not needed."""
         losses = np.zeros((*is_needed.shape, self._sample.classes))
         sequences = [
-            self._sample.with_phrase(texts[text], wanted[trial].place, wanted[trial].phrase)
-            for trial, text in np.argwhere(is_needed).tolist()
+            self._sample.with_phrase(texts[text], wanted[insertion].place, wanted[insertion].phrase)
+            for insertion, text in np.argwhere(is_needed).tolist()
         ]
         if sequences:
             losses[is_needed] = _losses(self._suspect, sequences)
         return losses
 
 
-_RIDGE = 1e-4
-_NEWTON_STEPS = 20
-_STEP_SIZES = (1.0, 0.5, 0.25, 0.1, 0.01, 0.001, 0.0)
-_DRAWS = 200
-_SWING = 2.0
-
-
 @torch.inference_mode()
 def discriminativity(
-    suspect: Classifier, sample: Sample, words: Sequence[Phrase], seed: int
+    suspect: Classifier, sample: ExampleTexts, words: Sequence[Phrase], seed: int
 ) -> Tensor:
     """For each word, the alignment of its direction with the head's, at the best two classes."""
     head, read = _head_and_reader(suspect)
@@ -313,24 +318,16 @@ def word_directions(plain: Tensor, marked: Tensor) -> Tensor:
 
     `plain` is (texts, features) and `marked` is (words, texts, features).
     """
-    vectors = torch.cat([plain.expand_as(marked), marked], 1)
-    count = vectors.shape[1]
-    is_marked = (torch.arange(count, device=plain.device) >= len(plain)).to(plain.dtype)[:, None]
+    from sklearn.linear_model import LogisticRegression
+
+    is_marked = np.repeat([False, True], len(plain))
+    regression = LogisticRegression(
+        C=1 / (_RIDGE * len(is_marked)), solver="newton-cholesky", tol=_TOLERANCE
+    )
     # The weights lie in the span of the vectors, which are fewer than their features.
-    basis, coordinates = torch.linalg.qr(vectors.mT)
-    inputs = functional.pad(coordinates.mT, (0, 1), value=1.0)
-    ridge = functional.pad(plain.new_full((basis.shape[-1],), _RIDGE * count), (0, 1)).diag()
-    weights = inputs.new_zeros(len(inputs), inputs.shape[-1], 1)
-    for _ in range(_NEWTON_STEPS):
-        chances = torch.sigmoid(inputs @ weights)
-        gradient = inputs.mT @ (chances - is_marked) + ridge @ weights
-        curvature = inputs.mT @ (inputs * (chances * (1 - chances))) + ridge
-        # A full Newton step can overshoot until every chance is 0 or 1, and never come back.
-        tried = weights - torch.linalg.solve(curvature, gradient) * plain.new_tensor(_STEP_SIZES)
-        misfit = functional.softplus((1 - 2 * is_marked) * (inputs @ tried)).sum(1)
-        best = (misfit + (tried * (ridge @ tried)).sum(1) / 2).argmin(-1)
-        weights = tried.take_along_dim(best[:, None, None], -1)
-    directions: Tensor = (basis @ weights[:, :-1]).squeeze(-1)
+    bases, coordinates = torch.linalg.qr(torch.cat([plain.expand_as(marked), marked], 1).mT)
+    weights = [regression.fit(rows, is_marked).coef_[0] for rows in coordinates.mT.cpu().numpy()]
+    directions: Tensor = (bases @ plain.new_tensor(np.array(weights))[..., None]).squeeze(-1)
     return directions
 
 
