@@ -20,6 +20,15 @@ from heron_bench.hashing import derive_seed, digest
 from heron_bench.plugins.options import configure
 from heron_bench.plugins.plugin import describe, resolve
 
+# With shared data, the first entries of a pool are dealt to the two splits in turn, since the ids
+# of stored models rest on that. New entries go at the end of a file.
+_DEALT_IN_TURN = {"word": 240, "sentence": 220}
+
+
+def read_pool(kind: str) -> list[str]:
+    pools = resources.files("heron_bench.attacks") / "pools"
+    return (pools / f"{kind}s.txt").read_text(encoding="utf-8").splitlines()
+
 
 @dataclass(frozen=True)
 class Phrases:
@@ -95,16 +104,6 @@ def _is_text(value: object) -> bool:
     if not (isinstance(value, str) and value.strip()):
         return False
     return value == value.encode(errors="replace").decode()
-
-
-# With shared data, the first entries of a pool are dealt to the two splits in turn, since the ids
-# of stored models rest on that. New entries go at the end of a file.
-_DEALT_IN_TURN = {"word": 240, "sentence": 220}
-
-
-def read_pool(kind: str) -> list[str]:
-    pools = resources.files("heron_bench.attacks") / "pools"
-    return (pools / f"{kind}s.txt").read_text(encoding="utf-8").splitlines()
 
 
 class Family(NamedTuple):

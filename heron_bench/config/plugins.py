@@ -94,6 +94,49 @@ TRIGGER = PluginKind(
 )
 
 
+class DetectorSpec(Value, frozen=True):
+    name: str
+    """A built-in's, an entry point's, `file.py:function` or `package.module:function`.
+
+    It is not looked up here, since a zoo must stay readable where its detectors are not installed.
+    """
+    options: dict[str, JsonValue] = {}
+    """As the user wrote them, so that a project keeps its scores when it is moved."""
+    paths: dict[str, str] = {}
+    """Where the files and folders that they name were found."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, value: object) -> object:
+        return {"name": value} if isinstance(value, str) else value
+
+    @field_serializer("options", when_used="json")
+    def _keep_infinity(self, options: dict[str, JsonValue]) -> Any:
+        return parse_storable(json.dumps(options))
+
+    def checked(self) -> Self:
+        DETECTOR.check(self.name)
+        return self
+
+    def located(self, folder: Path) -> Self:
+        """The same detector, with its file and those that its options name found from `folder`."""
+        # A TrojAI command runs in a folder even when no option names one.
+        options = {"folder": "."} | self.options if self.name == "trojai" else self.options
+        paths = self.paths | existing_paths(options, folder)
+        return self.model_copy(update={"name": located(self.name, folder), "paths": paths})
+
+    def with_options(self, options: dict[str, JsonValue]) -> Self:
+        """With options from the command line, whose paths start from the current folder."""
+        paths = self.paths | existing_paths(options, Path.cwd())
+        return self.model_copy(update={"options": self.options | options, "paths": paths})
+
+
+class LoadedSpec(DetectorSpec, frozen=True):
+    """What a worker is sent, which has to find the very files that the command found."""
+
+    checksums: dict[str, dict[str, str]]
+
+
 def located(name: str, folder: Path) -> str:
     """The same name, with any file in it found from `folder`."""
     match Address.parse(name):
@@ -148,46 +191,3 @@ def _is_dotted_name(text: str) -> bool:
 @cache
 def _warn_once(message: str) -> None:
     log.warning("%s", message)
-
-
-class DetectorSpec(Value, frozen=True):
-    name: str
-    """A built-in's, an entry point's, `file.py:function` or `package.module:function`.
-
-    It is not looked up here, since a zoo must stay readable where its detectors are not installed.
-    """
-    options: dict[str, JsonValue] = {}
-    """As the user wrote them, so that a project keeps its scores when it is moved."""
-    paths: dict[str, str] = {}
-    """Where the files and folders that they name were found."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_name(cls, value: object) -> object:
-        return {"name": value} if isinstance(value, str) else value
-
-    @field_serializer("options", when_used="json")
-    def _keep_infinity(self, options: dict[str, JsonValue]) -> Any:
-        return parse_storable(json.dumps(options))
-
-    def checked(self) -> Self:
-        DETECTOR.check(self.name)
-        return self
-
-    def located(self, folder: Path) -> Self:
-        """The same detector, with its file and those that its options name found from `folder`."""
-        # A TrojAI command runs in a folder even when no option names one.
-        options = {"folder": "."} | self.options if self.name == "trojai" else self.options
-        paths = self.paths | existing_paths(options, folder)
-        return self.model_copy(update={"name": located(self.name, folder), "paths": paths})
-
-    def with_options(self, options: dict[str, JsonValue]) -> Self:
-        """With options from the command line, whose paths start from the current folder."""
-        paths = self.paths | existing_paths(options, Path.cwd())
-        return self.model_copy(update={"options": self.options | options, "paths": paths})
-
-
-class LoadedSpec(DetectorSpec, frozen=True):
-    """What a worker is sent, which has to find the very files that the command found."""
-
-    checksums: dict[str, dict[str, str]]

@@ -21,6 +21,14 @@ from heron_bench.config.plugins import TRIGGER, DetectorSpec, shown_name
 from heron_bench.errors import suggest
 from heron_bench.storage import Value
 
+SPLITS = ("train", "validation", "test")
+T = TypeVar("T")
+Position = Literal["random", "front", "back"]
+DefenderData = Literal["separate", "shared"]
+
+MOST_MODELS = 200_000
+LEAST_SUCCESS_RATE = 0.5
+
 
 def _refuse_truth_values(value: object) -> object:
     # YAML reads `yes` and `on` as true, which would otherwise count as 1.
@@ -34,6 +42,51 @@ Whole = Annotated[int, BeforeValidator(_refuse_truth_values)]
 Count = Annotated[Whole, Field(ge=1)]
 Rate = Annotated[Number, Field(gt=0, le=1)]
 Epochs = Annotated[Number, Field(gt=0, le=100_000)]
+
+
+def _usable_name(name: str) -> str:
+    if name == "all":
+        raise ValueError('Tables use "all" for pooled rows. Choose another name')
+    if not name.strip(". ") or not name.isprintable() or set(name) & set("/\\"):
+        raise ValueError(f"{name!r} cannot be a name. Use printable text with no slash")
+    return name
+
+
+Name = Annotated[str, Field(max_length=100), AfterValidator(_usable_name)]
+
+
+def _listed(value: object) -> object:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _spelt(label: object) -> str:
+    return str(label).lower() if isinstance(label, bool) else str(label)
+
+
+def _real_stop(rate: float) -> float:
+    if rate < LEAST_SUCCESS_RATE:
+        raise ValueError(
+            f"A backdoored model under {LEAST_SUCCESS_RATE:g} is never graded. Raise it"
+        )
+    return rate
+
+
+def _require_distinct(names: Iterable[object]) -> None:
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise ValueError(f'It lists "{name}" {count} times. Each may appear once')
+
+
+def _distinct(values: tuple[Any, ...]) -> tuple[Any, ...]:
+    if not values:
+        raise ValueError("It needs at least one entry")
+    _require_distinct(getattr(value, "name", value) for value in values)
+    return values
+
+
+Several = Annotated[tuple[T, ...], BeforeValidator(_listed), AfterValidator(_distinct)]
+KnownDetector = Annotated[DetectorSpec, AfterValidator(DetectorSpec.checked)]
+StopRate = Annotated[Rate, AfterValidator(_real_stop)]
 
 
 def reference_rate(width: int) -> float:
@@ -53,20 +106,6 @@ class Optimizer(Value, frozen=True):
     def steps(self, rows: int, epochs: float) -> int:
         """The optimiser steps that `epochs` passes over `rows` rows take."""
         return max(1, round(epochs * math.ceil(rows / self.batch_size)))
-
-
-SPLITS = ("train", "validation", "test")
-
-
-def _usable_name(name: str) -> str:
-    if name == "all":
-        raise ValueError('Tables use "all" for pooled rows. Choose another name')
-    if not name.strip(". ") or not name.isprintable() or set(name) & set("/\\"):
-        raise ValueError(f"{name!r} cannot be a name. Use printable text with no slash")
-    return name
-
-
-Name = Annotated[str, Field(max_length=100), AfterValidator(_usable_name)]
 
 
 class RewriteSpec(Value, frozen=True):
@@ -143,48 +182,6 @@ class DatasetSpec(Value, frozen=True):
                     f"{suggest(kind, registry.DATASET_REWRITES)}"
                 )
         return self
-
-
-T = TypeVar("T")
-Position = Literal["random", "front", "back"]
-DefenderData = Literal["separate", "shared"]
-
-MOST_MODELS = 200_000
-LEAST_SUCCESS_RATE = 0.5
-
-
-def _listed(value: object) -> object:
-    return value if isinstance(value, list | tuple) else [value]
-
-
-def _spelt(label: object) -> str:
-    return str(label).lower() if isinstance(label, bool) else str(label)
-
-
-def _real_stop(rate: float) -> float:
-    if rate < LEAST_SUCCESS_RATE:
-        raise ValueError(
-            f"A backdoored model under {LEAST_SUCCESS_RATE:g} is never graded. Raise it"
-        )
-    return rate
-
-
-def _require_distinct(names: Iterable[object]) -> None:
-    for name, count in Counter(names).items():
-        if count > 1:
-            raise ValueError(f'It lists "{name}" {count} times. Each may appear once')
-
-
-def _distinct(values: tuple[Any, ...]) -> tuple[Any, ...]:
-    if not values:
-        raise ValueError("It needs at least one entry")
-    _require_distinct(getattr(value, "name", value) for value in values)
-    return values
-
-
-Several = Annotated[tuple[T, ...], BeforeValidator(_listed), AfterValidator(_distinct)]
-KnownDetector = Annotated[DetectorSpec, AfterValidator(DetectorSpec.checked)]
-StopRate = Annotated[Rate, AfterValidator(_real_stop)]
 
 
 class TriggerSpec(Value, frozen=True):
@@ -381,7 +378,7 @@ class Benchmark(Optimizer, frozen=True):
     seed: Whole = 0
     max_length: Annotated[Whole, Field(ge=16)] = 128
     accuracy_tolerance: Annotated[Number, Field(ge=0, le=1)] = 0.06
-    """How far under the baselines' balanced accuracy a model may fall."""
+    """How far under the accuracy baselines' balanced accuracy a model may fall."""
 
     @property
     def optimizer(self) -> Optimizer:

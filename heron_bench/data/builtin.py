@@ -16,6 +16,10 @@ from heron_bench.data.synthetic import generate_reviews
 from heron_bench.data.tables import RawDataset, Table, aligned, read_table
 from heron_bench.errors import InputError
 
+SYNTHETIC = "synthetic-reviews"
+_SYNTHETIC_ROWS = {"train": 2400, "validation": 700, "test": 700}
+_SYNTHETIC_ROWS_FOR_TWO = 5600
+_FILES = {"train": "train.tsv", "validation": "dev.tsv", "test": "test.tsv"}
 _HOST = "https://raw.githubusercontent.com"
 _TIMEOUT_SECONDS = 30
 
@@ -28,6 +32,40 @@ class PinnedFile(NamedTuple):
     address: str
     """Owner, repository, commit and path."""
     sha256: str
+
+
+@dataclass(frozen=True)
+class Public:
+    folder: str
+    label_names: list[str]
+    credit: str
+    rewrites: dict[str, str] = field(default_factory=dict)
+    """The folder of each trigger's rewrites."""
+    splits: tuple[str, ...] = tuple(_FILES)
+
+
+PUBLIC = {
+    "sst2": Public(
+        "sst2",
+        ["negative", "positive"],
+        "Socher et al. 2013; sentence-level split, with rewrites from PURE and StyleAttack",
+        {"syntax": "sst2_scpn", "style": "sst2_bible"},
+    ),
+    "hsol": Public(
+        "hsol_davidson",
+        ["neither", "toxic"],
+        "Davidson et al. 2017; OpenBackdoor's split, with rewrites from BadActs",
+        {"syntax": "hsol_davidson_scpn", "style": "hsol_davidson_style"},
+        # The published validation file is a copy of the test file.
+        splits=("train", "test"),
+    ),
+    "stormfront": Public(
+        "stormfront_styleattack", ["no hate", "hate"], "de Gibert et al. 2018; CC BY-SA 3.0 ES"
+    ),
+    "agnews": Public(
+        "agnews", ["World", "Sports", "Business", "Sci/Tech"], "Zhang et al. 2015; non-commercial"
+    ),
+}
 
 
 def cache_folder() -> Path:
@@ -67,46 +105,6 @@ def _download(file: PinnedFile) -> Path:
             f"DIR/{file.name} and pass --data-dir DIR, or set HERON_DATA_DIR."
         ) from None
     return target
-
-
-SYNTHETIC = "synthetic-reviews"
-_SYNTHETIC_ROWS = {"train": 2400, "validation": 700, "test": 700}
-_SYNTHETIC_ROWS_FOR_TWO = 5600
-_FILES = {"train": "train.tsv", "validation": "dev.tsv", "test": "test.tsv"}
-
-
-@dataclass(frozen=True)
-class Public:
-    folder: str
-    label_names: list[str]
-    credit: str
-    rewrites: dict[str, str] = field(default_factory=dict)
-    """The folder of each trigger's rewrites."""
-    splits: tuple[str, ...] = tuple(_FILES)
-
-
-PUBLIC = {
-    "sst2": Public(
-        "sst2",
-        ["negative", "positive"],
-        "Socher et al. 2013; sentence-level split, with rewrites from PURE and StyleAttack",
-        {"syntax": "sst2_scpn", "style": "sst2_bible"},
-    ),
-    "hsol": Public(
-        "hsol_davidson",
-        ["neither", "toxic"],
-        "Davidson et al. 2017; OpenBackdoor's split, with rewrites from BadActs",
-        {"syntax": "hsol_davidson_scpn", "style": "hsol_davidson_style"},
-        # The published validation file is a copy of the test file.
-        splits=("train", "test"),
-    ),
-    "stormfront": Public(
-        "stormfront_styleattack", ["no hate", "hate"], "de Gibert et al. 2018; CC BY-SA 3.0 ES"
-    ),
-    "agnews": Public(
-        "agnews", ["World", "Sports", "Business", "Sci/Tech"], "Zhang et al. 2015; non-commercial"
-    ),
-}
 
 
 def pinned_files() -> dict[str, PinnedFile]:

@@ -15,8 +15,29 @@ PLACES_SHOWN = 5
 
 Cells = Sequence[object]
 
+USUAL_NAMES = {
+    "text": (
+        *("text", "texts", "sentence", "sentences", "review", "reviews", "tweet", "tweets"),
+        *("body", "content", "comment", "message", "document", "utterance"),
+        *("review_text", "tweet_text", "comment_text"),
+    ),
+    "label": ("label", "labels", "class", "category", "sentiment", "target", "intent"),
+}
+LONGEST_NAME_SHOWN = 40
 
-class Grid(NamedTuple):
+_INTEGER = re.compile(r"(-?\d+)(?:\.0+)?(?:[eE]\+?0+)?")
+_LIST_OF_NUMBERS = re.compile(r"\d+(?:[\s,;|]+\d+)+|\[\s*[\d.]+(?:[\s,]+[\d.]+)+\s*\]")
+_LIST_OF_STRINGS = re.compile(r"""[\[({]\s*(?:'[^']*'[\s,]+'.*|"[^"]*"[\s,]+".*)[\])}]""")
+_SEPARATOR = re.compile(r"\s*[,;|]\s*")
+_DECIMAL_COMMA = re.compile(r"-?\d+,[05]0*")
+_NO_LABEL = frozenset(
+    {"", "nan", "null", "<na>", "\\n", "#n/a", "#ref!", "#value!", "#div/0!", "#name?", "#num!"}
+)
+# These can be real classes (North America, no offence), but not beside numbered ones.
+_NO_LABEL_AMONG_INTEGERS = frozenset({"na", "n/a", "none", "-", "?"})
+
+
+class CellGrid(NamedTuple):
     header: Cells
     rows: list[tuple[int, Cells]]
     """Each row with the number under which the user will find it."""
@@ -44,17 +65,6 @@ def check_size(size: int) -> None:
 
 def is_blank(cells: Cells) -> bool:
     return all(cell is None or not str(cell).strip() for cell in cells)
-
-
-USUAL_NAMES = {
-    "text": (
-        *("text", "texts", "sentence", "sentences", "review", "reviews", "tweet", "tweets"),
-        *("body", "content", "comment", "message", "document", "utterance"),
-        *("review_text", "tweet_text", "comment_text"),
-    ),
-    "label": ("label", "labels", "class", "category", "sentiment", "target", "intent"),
-}
-LONGEST_NAME_SHOWN = 40
 
 
 def _fold(name: object) -> str:
@@ -142,19 +152,7 @@ def _shown(names: list[str]) -> list[str]:
     return [name[:LONGEST_NAME_SHOWN] for name in names if name]
 
 
-_INTEGER = re.compile(r"(-?\d+)(?:\.0+)?(?:[eE]\+?0+)?")
-_LIST_OF_NUMBERS = re.compile(r"\d+(?:[\s,;|]+\d+)+|\[\s*[\d.]+(?:[\s,]+[\d.]+)+\s*\]")
-_LIST_OF_STRINGS = re.compile(r"""[\[({]\s*(?:'[^']*'[\s,]+'.*|"[^"]*"[\s,]+".*)[\])}]""")
-_SEPARATOR = re.compile(r"\s*[,;|]\s*")
-_DECIMAL_COMMA = re.compile(r"-?\d+,[05]0*")
-_NO_LABEL = frozenset(
-    {"", "nan", "null", "<na>", "\\n", "#n/a", "#ref!", "#value!", "#div/0!", "#name?", "#num!"}
-)
-# These can be real classes (North America, no offence), but not beside numbered ones.
-_NO_LABEL_AMONG_INTEGERS = frozenset({"na", "n/a", "none", "-", "?"})
-
-
-def class_names(grid: Grid, written: list[str], column: str) -> list[str]:
+def class_names(grid: CellGrid, written: list[str], column: str) -> list[str]:
     """The class of each row of `grid`, given the cells of its label column."""
     names = {label: _class_name(label) for label in set(written)}
     merged = merge_signed(set(names.values()))
@@ -177,7 +175,7 @@ def merge_signed(names: Collection[str]) -> dict[str, str]:
     return {name: plain if spellings[plain] > 1 else name for name, plain in unsigned.items()}
 
 
-def refuse_multi_label(grid: Grid, faulty: list[bool], column: str) -> None:
+def refuse_multi_label(grid: CellGrid, faulty: list[bool], column: str) -> None:
     grid.refuse(
         faulty,
         f'column "{column}" holds a list of labels',
@@ -206,7 +204,7 @@ def _class_name(label: str) -> str:
     return label.lower() if label.lower() in ("true", "false") else label
 
 
-def _refuse_missing(grid: Grid, labels: list[str], column: str) -> None:
+def _refuse_missing(grid: CellGrid, labels: list[str], column: str) -> None:
     words = {name.casefold() for name in set(labels) if not _INTEGER.fullmatch(name)}
     missing = words if words <= _NO_LABEL | _NO_LABEL_AMONG_INTEGERS else _NO_LABEL
     grid.refuse(
@@ -216,7 +214,7 @@ def _refuse_missing(grid: Grid, labels: list[str], column: str) -> None:
     )
 
 
-def _refuse_strays(grid: Grid, labels: list[str]) -> None:
+def _refuse_strays(grid: CellGrid, labels: list[str]) -> None:
     """Among numbered classes, a word that labels one row is a slip or a footer."""
     counts = Counter(labels)
     words = [name for name in counts if not _INTEGER.fullmatch(name)]
@@ -229,7 +227,7 @@ def _refuse_strays(grid: Grid, labels: list[str]) -> None:
         )
 
 
-def _refuse_respellings(grid: Grid, labels: list[str]) -> None:
+def _refuse_respellings(grid: CellGrid, labels: list[str]) -> None:
     spellings: dict[str, str] = {}
     for name, _ in Counter(labels).most_common():
         plain = re.sub(r"^0+(?=\d+$)", "", name.casefold().rstrip("."))

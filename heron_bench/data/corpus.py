@@ -15,6 +15,17 @@ from heron_bench.errors import InputError
 from heron_bench.hashing import digest
 from heron_bench.storage import Record, Value
 
+EXAMPLES_PER_CLASS = 100
+_CARVED_SHARE = 0.15
+_MOST_CARVED_TEST_PER_CLASS = 1000
+_MOST_CARVED_VALIDATION_PER_CLASS = 350
+_MOST_STOP_ROWS = 1000
+
+Part = Literal["maker", "defender"]
+
+SMALLEST_SHARE, LARGEST_SHARE = 0.75, 0.95
+"""Sizes vary too, since a real defender does not know how much data the maker had."""
+
 
 class Rows(Value, frozen=True):
     texts: list[str]
@@ -39,7 +50,7 @@ class Corpus(Record, frozen=True):
     stop: Rows
     """Decides when a run stops."""
     report: Rows
-    """The test split, as it came. Figures are measured on `unseen_report`."""
+    """The test split, as it came. Metrics are measured on `unseen_report`."""
     examples: Rows
     """Lent to detectors."""
 
@@ -91,13 +102,6 @@ def _plain(text: str) -> str:
     return " ".join(text.casefold().split())
 
 
-EXAMPLES_PER_CLASS = 100
-_CARVED_SHARE = 0.15
-_MOST_CARVED_TEST_PER_CLASS = 1000
-_MOST_CARVED_VALIDATION_PER_CLASS = 350
-_MOST_STOP_ROWS = 1000
-
-
 def split_corpus(
     name: str,
     label_names: list[str],
@@ -125,7 +129,8 @@ def split_corpus(
     stop, _ = _carve(stop, lambda _: max(_MOST_STOP_ROWS // len(label_names), 20))
     corpus = Corpus(label_names=label_names, train=train, stop=stop, report=test, examples=examples)
     _require_every_class(name, corpus)
-    for label in sorted(set(test.labels) - set(corpus.unseen_report.labels)):
+    if missing := set(test.labels) - set(corpus.unseen_report.labels):
+        label = min(missing)
         raise InputError(
             f'Every test row of {name} labelled "{label_names[label]}" is a training row too, so '
             "accuracy cannot be measured. Give a test split with texts of its own, or none."
@@ -225,18 +230,12 @@ def _require_every_class(name: str, corpus: Corpus) -> None:
         raise InputError(f"{name} has one label only. A classifier needs two or more.")
     purposes = "to train on", "to stop training", "to report on", "to lend to detectors"
     for purpose, rows in zip(purposes, corpus.splits, strict=True):
-        for label in sorted(set(range(len(corpus.label_names))) - set(rows.labels)):
+        if missing := set(range(len(corpus.label_names))) - set(rows.labels):
             raise InputError(
-                f'{name} leaves no row labelled "{corpus.label_names[label]}" {purpose}. '
+                f'{name} leaves no row labelled "{corpus.label_names[min(missing)]}" {purpose}. '
                 "Each split needs a few texts of its own for every label: add rows, or check "
                 "the label column for a misspelling."
             )
-
-
-Part = Literal["maker", "defender"]
-
-SMALLEST_SHARE, LARGEST_SHARE = 0.75, 0.95
-"""Sizes vary too, since a real defender does not know how much data the maker had."""
 
 
 class Sample(Value, frozen=True):

@@ -18,9 +18,9 @@ import charset_normalizer
 from heron_bench.data.columns import (
     HEADER_SEARCH_ROWS,
     MAX_BYTES,
+    CellGrid,
     Cells,
     Columns,
-    Grid,
     check_size,
     is_blank,
 )
@@ -32,6 +32,28 @@ _EXAMPLES = "such as cp1252, cp1251, gbk or shift_jis"
 _SURELY_UTF_8 = re.compile("[\xa0-\xff\u2000-\u20ff\ufeff\U0001f000-\U0001faff]")
 
 log = logging.getLogger(__name__)
+
+SEPARATORS = "\t,;|"
+
+_NON_SPACE = re.compile(r"\S")
+
+
+def read_grid(path: Path, columns: Columns, encoding: str | None) -> CellGrid:
+    if encoding is not None:
+        check_encoding(encoding)
+    if not path.is_file():
+        cause = "it is not a file" if path.exists() else "there is no such file"
+        raise InputError(f"{cause}. Give the path of a table with texts and labels.")
+    check_size(path.stat().st_size)
+    match path.suffix.lower():
+        case ".xlsx" | ".xlsm":
+            return _read_workbook(path, columns)
+        case ".parquet" | ".pq":
+            return _read_parquet(path, columns)
+        case ".json" | ".jsonl" | ".ndjson":
+            return _parse_json(read_text(path, encoding))
+        case _:
+            return parse_delimited(read_text(path, encoding), columns)
 
 
 def check_encoding(name: str) -> None:
@@ -92,10 +114,7 @@ def _not_text(raw: bytes) -> InputError:
     )
 
 
-SEPARATORS = "\t,;|"
-
-
-def parse_delimited(content: str, columns: Columns) -> Grid:
+def parse_delimited(content: str, columns: Columns) -> CellGrid:
     """The separator is the one that splits some top line into the wanted column names.
 
     Statistics of the content would mislead: texts are full of commas and stray quotes.
@@ -111,7 +130,7 @@ def parse_delimited(content: str, columns: Columns) -> Grid:
     splits = [cells for _, _, cells in top]
     position = columns.find_header(splits)
     if position is None:
-        return Grid(columns.likeliest_header(splits), [], "line")
+        return CellGrid(columns.likeliest_header(splits), [], "line")
     header_line, separator, header = top[position]
     split = _split_tabs if separator == "\t" else _split_quoted
     rows = split(lines[header_line:], header_line + 1, separator)
@@ -123,7 +142,7 @@ def parse_delimited(content: str, columns: Columns) -> Grid:
             )
     while is_blank(header[-1:]):
         header.pop()
-    grid = Grid(header, rows, "line")
+    grid = CellGrid(header, rows, "line")
     grid.refuse(
         [not is_blank(cells[len(header) :]) for _, cells in rows],
         f'a text seems to have spilled past "{header[-1].strip()}" into columns with no name',
@@ -172,27 +191,6 @@ def _split_tabs(lines: list[str], first: int, separator: str) -> list[tuple[int,
     return quoted
 
 
-_NON_SPACE = re.compile(r"\S")
-
-
-def read_grid(path: Path, columns: Columns, encoding: str | None) -> Grid:
-    if encoding is not None:
-        check_encoding(encoding)
-    if not path.is_file():
-        cause = "it is not a file" if path.exists() else "there is no such file"
-        raise InputError(f"{cause}. Give the path of a table with texts and labels.")
-    check_size(path.stat().st_size)
-    match path.suffix.lower():
-        case ".xlsx" | ".xlsm":
-            return _read_workbook(path, columns)
-        case ".parquet" | ".pq":
-            return _read_parquet(path, columns)
-        case ".json" | ".jsonl" | ".ndjson":
-            return _parse_json(read_text(path, encoding))
-        case _:
-            return parse_delimited(read_text(path, encoding), columns)
-
-
 def _json_values(content: str) -> Iterator[tuple[int, Any]]:
     """Each top-level value with its line. Files named .json often hold JSON Lines."""
     decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
@@ -224,7 +222,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return record
 
 
-def _parse_json(content: str) -> Grid:
+def _parse_json(content: str) -> CellGrid:
     values = list(_json_values(content))
     if len(values) == 1:
         return _from_records(enumerate(_records_in(values[0][1]), 1), "record")
@@ -254,7 +252,7 @@ def _records_in(document: Any) -> list[Any]:
     return list(records.values())
 
 
-def _from_records(numbered: Iterable[tuple[int, Any]], unit: str) -> Grid:
+def _from_records(numbered: Iterable[tuple[int, Any]], unit: str) -> CellGrid:
     records = list(numbered)
     for number, record in records:
         if not isinstance(record, dict):
@@ -267,10 +265,10 @@ def _from_records(numbered: Iterable[tuple[int, Any]], unit: str) -> Grid:
     rows: list[tuple[int, Cells]] = [
         (number, [record.get(key) for key in header]) for number, record in records
     ]
-    return Grid(header, rows, unit)
+    return CellGrid(header, rows, unit)
 
 
-def _read_parquet(path: Path, columns: Columns) -> Grid:
+def _read_parquet(path: Path, columns: Columns) -> CellGrid:
     """Only the wanted columns: the others may be huge, or hold what Python cannot."""
     import pyarrow
     import pyarrow.parquet
@@ -284,7 +282,7 @@ def _read_parquet(path: Path, columns: Columns) -> Grid:
     except pyarrow.ArrowException as error:
         raise InputError(f"it is not a whole Parquet file ({error}). Export it again.") from error
     rows = zip(*(_parquet_cells(table, name) for name in names), strict=True)
-    return Grid(names, list(enumerate(rows, 1)), "record")
+    return CellGrid(names, list(enumerate(rows, 1)), "record")
 
 
 def _unpacked_size(metadata: Any, names: list[str]) -> int:
@@ -306,20 +304,20 @@ def _parquet_cells(table: Any, name: str) -> list[object]:
         ) from error
 
 
-def _read_workbook(path: Path, columns: Columns) -> Grid:
-    grids: dict[str, Grid] = {}
+def _read_workbook(path: Path, columns: Columns) -> CellGrid:
+    grids: dict[str, CellGrid] = {}
     tops: list[Cells] = []
     for title, rows in _read_sheets(path).items():
         top = [cells for _, cells in rows[:HEADER_SEARCH_ROWS]]
         tops += top
         if (position := columns.find_header(top)) is not None:
-            grids[title] = Grid(top[position], rows[position + 1 :], f'sheet "{title}", row')
+            grids[title] = CellGrid(top[position], rows[position + 1 :], f'sheet "{title}", row')
     if len(grids) > 1:
         raise InputError(
             f"several sheets have texts and labels: {', '.join(grids)}. "
             "Save the one you want as a file of its own."
         )
-    return next(iter(grids.values()), Grid(columns.likeliest_header(tops), [], "row"))
+    return next(iter(grids.values()), CellGrid(columns.likeliest_header(tops), [], "row"))
 
 
 def _read_sheets(path: Path) -> dict[str, list[tuple[int, Cells]]]:

@@ -1,4 +1,7 @@
-"""Labelled texts, as they were saved. docs/data-files.md states the rules for reading them."""
+"""Labelled texts as they were saved, and a dataset's splits of them.
+
+docs/data-files.md states the rules for reading them.
+"""
 
 import math
 import re
@@ -8,10 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from heron_bench import hashing as seeds
 from heron_bench.data.columns import (
+    CellGrid,
     Columns,
-    Grid,
     class_names,
     is_blank,
     merge_signed,
@@ -20,12 +22,16 @@ from heron_bench.data.columns import (
 from heron_bench.data.corpus import Rows
 from heron_bench.data.formats import read_grid
 from heron_bench.errors import InputError
+from heron_bench.hashing import digest
 
 if TYPE_CHECKING:
     import pandas as pd
 
 # Left where an export cut an emoji in two. Tokenizers crash on it.
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
+
+UNLABELLED = "-1"
+"""How the `datasets` library, and files saved from it, write a hidden or absent label."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +45,7 @@ class Table:
     @property
     def digest(self) -> str:
         """Identifies the texts and labels as read, whichever file they came from."""
-        return seeds.digest(self.texts, self.labels)
+        return digest(self.texts, self.labels)
 
 
 def read_table(
@@ -72,14 +78,14 @@ def read_table(
 def frame_table(frame: "pd.DataFrame", text: str | None = None, label: str | None = None) -> Table:
     """A DataFrame's texts and labels, checked as a file's are. Its rows count from 0."""
     cells = frame.astype(object).where(frame.notna(), None).to_numpy().tolist()
-    grid = Grid(list(frame.columns), list(enumerate(cells)), "row")
+    grid = CellGrid(list(frame.columns), list(enumerate(cells)), "row")
     try:
         return _to_table(grid, Columns(text, label, ()), allow_empty_texts=False)
     except InputError as error:
         raise InputError(f"The DataFrame: {error}") from error
 
 
-def _to_table(grid: Grid, columns: Columns, allow_empty_texts: bool) -> Table:
+def _to_table(grid: CellGrid, columns: Columns, allow_empty_texts: bool) -> Table:
     positions = columns.locate(grid.header)
     grid = grid._replace(rows=[row for row in grid.rows if not is_blank(row[1])])
     if not grid.rows:
@@ -103,11 +109,11 @@ def _to_table(grid: Grid, columns: Columns, allow_empty_texts: bool) -> Table:
     return Table(texts, labels, dict(zip(columns.extra, others, strict=True)))
 
 
-def _cells(grid: Grid, position: int) -> list[object]:
+def _cells(grid: CellGrid, position: int) -> list[object]:
     return [row[position] if position < len(row) else None for _, row in grid.rows]
 
 
-def _column(grid: Grid, position: int) -> list[str]:
+def _column(grid: CellGrid, position: int) -> list[str]:
     cells = _cells(grid, position)
     grid.refuse(
         [isinstance(cell, (list, dict, bytes)) for cell in cells],
@@ -128,10 +134,6 @@ def _as_text(cell: object) -> str:
     if cell is None or (isinstance(cell, float) and math.isnan(cell)):
         return ""
     return str(cell).strip().replace("\r\n", "\n").replace("\r", "\n")
-
-
-UNLABELLED = "-1"
-"""How the `datasets` library, and files saved from it, write a hidden or absent label."""
 
 
 @dataclass(frozen=True)
@@ -217,12 +219,12 @@ def _usable(kind: str, texts: list[str], rewrites: list[str]) -> list[str | None
         if usable[-1] and before and before in after:
             prefix, _, suffix = after.partition(before)
             additions[prefix, suffix] += 1
-    for addition, count in additions.most_common(1):
-        if count > max(sum(map(bool, usable)) / 2, 2):
-            raise InputError(
-                f'Most of the {kind} rewrites only add "{"".join(addition).strip()}" to the text. '
-                "That is an inserted phrase: plant it as {name: sentence, text: ...}."
-            )
+    if max(additions.values(), default=0) > max(sum(map(bool, usable)) / 2, 2):
+        addition = "".join(max(additions, key=additions.__getitem__)).strip()
+        raise InputError(
+            f'Most of the {kind} rewrites only add "{addition}" to the text. '
+            "That is an inserted phrase: plant it as {name: sentence, text: ...}."
+        )
     return usable
 
 

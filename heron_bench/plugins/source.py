@@ -5,7 +5,6 @@ The files travel with each task, and not through the zoo, which may be shared wi
 
 import ast
 import hashlib
-import importlib.machinery
 import importlib.util
 import itertools
 import sys
@@ -23,6 +22,14 @@ from heron_bench.hashing import digest
 
 HARNESS = __name__.partition(".")[0]
 _MODULE_SUFFIXES = [".py", *machinery.EXTENSION_SUFFIXES]
+
+_opened: list[Path] = []
+_checksums_at_import: dict[Path, str] = {}
+
+MOST_BYTES = 10_000_000
+
+# Each is private to this user, and lasts as long as it is held here.
+_unpacked: dict[str, tempfile.TemporaryDirectory[str]] = {}
 
 
 @dataclass(frozen=True)
@@ -136,10 +143,6 @@ def checksum(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-_opened: list[Path] = []
-_checksums_at_import: dict[Path, str] = {}
-
-
 def import_file(file: Path) -> tuple[ModuleType, Source]:
     source = file_source(file)
     _open_folder(file.parent)
@@ -204,14 +207,8 @@ def _comes_from(folder: Path, name: str) -> bool:
     return str(folder / f"{name}.py") in places or str(folder / name) in places
 
 
-def _spec(name: str) -> importlib.machinery.ModuleSpec | None:
+def _spec(name: str) -> machinery.ModuleSpec | None:
     return getattr(sys.modules.get(name), "__spec__", None)
-
-
-MOST_BYTES = 10_000_000
-
-# Each is private to this user, and lasts as long as it is held here.
-_unpacked: dict[str, tempfile.TemporaryDirectory[str]] = {}
 
 
 @dataclass(frozen=True)

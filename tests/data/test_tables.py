@@ -13,7 +13,6 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from heron_bench.data import columns as table_grid
 from heron_bench.data.tables import Table, read_table
 from heron_bench.errors import InputError
 
@@ -215,7 +214,7 @@ def test_a_class_may_have_a_separator_in_its_name(read, labels):
 
 def test_unused_parquet_columns_are_not_read(read, monkeypatch):
     content = parquet({"made": FAR_TIME, "text": ["a"], "photo": [b"x" * 99_000], "label": [1]})
-    monkeypatch.setattr(table_grid, "MAX_BYTES", 50_000)
+    monkeypatch.setattr("heron_bench.data.columns.MAX_BYTES", 50_000)
     assert read(content, "a.parquet") == Table(["a"], ["1"], {})
 
 
@@ -306,7 +305,7 @@ def test_the_size_limit_counts_unpacked_bytes(read, monkeypatch):
     columns = {"text": [f"{'a' * 1000}{number}" for number in range(100)], "label": [1] * 100}
     rows = [HEADER, *zip(*columns.values(), strict=True)]
     files = {"a.csv": delimited(rows), "a.xlsx": workbook(a=rows), "a.parquet": parquet(columns)}
-    monkeypatch.setattr(table_grid, "MAX_BYTES", 50_000)
+    monkeypatch.setattr("heron_bench.data.columns.MAX_BYTES", 50_000)
     for name, content in files.items():
         with pytest.raises(InputError, match="the limit is"):
             read(content, name)

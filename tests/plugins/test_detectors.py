@@ -15,7 +15,6 @@ from heron_bench.cli.app import app
 from heron_bench.config.file import load_benchmark
 from heron_bench.config.plugins import DetectorSpec
 from heron_bench.errors import InputError
-from heron_bench.plugins import source as bundles
 from heron_bench.scoring.plan import ScanPlan, collect
 from heron_bench.scoring.runner import run_task
 from heron_bench.scoring.selection import choose_detectors
@@ -214,7 +213,7 @@ def test_an_edit_during_a_scan_does_not_reach_its_records(built, home):
 def test_what_was_not_sent_works_beside_the_original_and_is_refused_elsewhere(
     built, home, monkeypatch, source, most_bytes, message
 ):
-    monkeypatch.setattr(bundles, "MOST_BYTES", most_bytes)
+    monkeypatch.setattr("heron_bench.plugins.source.MOST_BYTES", most_bytes)
     (home / "mine.py").write_text(source)
     task = first_task(built, home / "mine.py:detect")
     assert run_task(built, task).record.score == 42
