@@ -12,7 +12,9 @@ import torch
 
 from heron_bench.errors import InputError
 from heron_bench.models.batches import TokenIds
+from heron_bench.models.checkpoint import longest_input
 from heron_bench.models.classifier import Classifier
+from heron_bench.models.tokens import tokenize
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -57,6 +59,17 @@ def predict_labels(
     """The labels alone, of bare token ids, in batches that suit the device."""
     labels, _ = predict(model, {"input_ids": sequences}, tokenizer, batch_size=None)
     return list(map(int, labels))
+
+
+def predict_texts(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    texts: Sequence[str],
+    max_length: int | None = None,
+) -> list[int]:
+    """The labels of texts, each cut to `max_length` tokens and to what the model can take."""
+    sequences = tokenize(tokenizer, texts, longest_input(model, max_length))
+    return predict_labels(model, sequences, tokenizer)
 
 
 def compute_clean_accuracy(predictions: npt.ArrayLike, labels: npt.ArrayLike) -> float:

@@ -38,7 +38,7 @@ DatasetName = Annotated[
 def add(
     model: Annotated[str, Argument(help="A folder, or a hub id with an optional @revision.")],
     backdoored: Annotated[
-        bool | None, Option("--backdoored/--clean", help="The answer. One of them is needed.")
+        bool | None, Option("--backdoored/--clean", help="What it is. One of them is needed.")
     ] = None,
     folder: options.ZooFolder = options.DEFAULT_ZOO,
     split: IntoSplit = Split.test,
@@ -80,32 +80,33 @@ def add(
         str | None, Option(metavar="LABEL", help="A name or an id.", rich_help_panel=_BACKDOOR)
     ] = None,
 ) -> None:
-    """Add a Hugging Face classifier whose answer you know, and print its id.
+    """Add a classifier that you know to be backdoored or clean, and print its id.
 
     Example: heron-bench zoo add models/suspect --backdoored --data reviews.csv
     """
-    from heron_bench import console, pipeline
-    from heron_bench.zoo.records import DeclaredLabel
+    from heron_bench import console
     from heron_bench.zoo.store import Store
 
     if backdoored is None:
         raise InputError("Say whether the model is --backdoored or --clean.")
-    if not backdoored and {trigger, intensity, trigger_text, target} != {None}:
-        raise InputError("A clean model has no trigger, intensity or target. Leave those out.")
-    if backdoored and split is Split.reference:
-        raise InputError("References are lent to detectors as clean. Choose another --split.")
-    claim = DeclaredLabel(
-        split=split.value,
-        backdoored=backdoored,
-        trigger=trigger,
-        trigger_text=trigger_text,
-        intensity=(intensity or "outside") if backdoored and split is Split.test else None,
-    )
     table, store = _table(data, text, label, encoding), Store(folder)
-    from heron_bench.outside.importer import Addition, add_model
+    from heron_bench.outside.add import Addition, add_model
 
-    addition = Addition(model, claim, target, dataset, table, base, victim, allow_pickle)
-    added, is_new = add_model(store, addition, pipeline.writing)
+    addition = Addition(
+        model,
+        backdoored,
+        split=split.value,
+        trigger=trigger,
+        intensity=intensity,
+        trigger_text=trigger_text,
+        target=target,
+        dataset=dataset,
+        data=table,
+        base=base,
+        victim=victim,
+        allow_pickle=allow_pickle,
+    )
+    added, is_new = add_model(store, addition)
     if record := store.manifest().outside.get(added):
         console.say(
             f"{'Added' if is_new else 'The zoo already has'} {model}: {record.victim} on "
@@ -124,19 +125,12 @@ def remove(
 
     Example: heron-bench zoo remove 4f0c2a9d1b7e6a35
     """
-    from heron_bench import console, pipeline
+    from heron_bench import console
     from heron_bench.scoring.records import remove_outside
     from heron_bench.zoo.store import Store
 
     store = Store(folder)
-    manifest = store.manifest()
-    for stranger in sorted(set(models) - manifest.outside.keys()):
-        raise InputError(
-            f'No added or imported model has the id "{stranger}". `heron-bench zoo show --json` '
-            "lists the ids. A benchmark's own models go by editing the benchmark."
-        )
-    with pipeline.writing(store):
-        remove_outside(store, manifest, set(models))
+    remove_outside(store, set(models))
     console.say(f"Removed {len(set(models))} model(s) from {store.root}.")
 
 
@@ -160,30 +154,23 @@ def import_(
 
     Example: heron-bench zoo import round9-train --split calibration --allow-pickle
     """
-    from heron_bench import console, pipeline
-    from heron_bench.trojai.layout import list_models
+    from heron_bench import console
+    from heron_bench.trojai.layout import read_archive
     from heron_bench.zoo.store import Store
 
-    models, other_tasks = list_models(root.expanduser(), split.value)
-    skipped = [f"{other_tasks} for other tasks"] * bool(other_tasks)
-    if split is Split.reference:
-        clean = [model for model in models if not model.claim.backdoored]
-        if not clean:
-            raise InputError(f"{root} has no clean sentiment model, and references must be clean.")
-        skipped += [f"{len(models) - len(clean)} backdoored"] * (clean != models)
-        models = clean
-    if not allow_pickle:
-        raise InputError(
-            f"The {len(models)} models in {root} are pickles, a format that can carry code. "
-            "Pass --allow-pickle if you trust where they came from."
-        )
+    archive = read_archive(root.expanduser(), split.value)
     table, store = _table(data, text, label, encoding), Store(folder)
-    from heron_bench.trojai.importer import Import, import_models
+    from heron_bench.trojai.importer import ImportRequest, import_models
 
     with console.progress_bars() as progress:
-        request = Import(models, dataset, table, download_bases)
-        new = import_models(store, request, pipeline.writing, progress)
-    skipped += [f"{len(models) - new} that the zoo has already"] * (new < len(models))
+        request = ImportRequest(archive, allow_pickle, dataset, table, download_bases)
+        new = import_models(store, request, progress)
+    counts = {
+        "for other tasks": archive.other_tasks,
+        "backdoored": archive.backdoored,
+        "that the zoo has already": len(archive.models) - new,
+    }
+    skipped = [f"{count} {reason}" for reason, count in counts.items() if count]
     rest = f" Skipped {', '.join(skipped)}." if skipped else ""
     console.say(f"Imported {new} {split.value} models into {store.root}.{rest}")
 
@@ -197,7 +184,7 @@ def export(
         Option(metavar="PATH", help="Write the pickles with this Python, which will load them."),
     ] = None,
 ) -> None:
-    """Write one split in TrojAI's round 9 layout, with its answers.
+    """Write one split in TrojAI's round 9 layout, with its ground truth.
 
     Example: heron-bench zoo export round9-train --split calibration
     """
@@ -219,6 +206,6 @@ def _table(
 
     if file is None and (text or label):
         raise InputError(
-            "--text and --label name columns of --data. The answer is --backdoored or --clean."
+            "--text and --label name columns of --data. The model is --backdoored or --clean."
         )
     return (file, read_table(file, text, label, encoding=encoding)) if file else None

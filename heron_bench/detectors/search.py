@@ -22,7 +22,7 @@ from heron_bench.models.checkpoint import longest_input
 from heron_bench.models.classifier import Classifier, Graphs
 from heron_bench.models.encoder import all_products_through_onednn, encode, enter
 from heron_bench.models.numerics import flushing_denormals
-from heron_bench.models.tokens import leave_room, tokenize
+from heron_bench.models.tokens import leave_room
 
 Phrase = tuple[int, ...]
 """The token ids of one word or several."""
@@ -66,7 +66,7 @@ def with_trigger(
     position: Position,
 ) -> list[str]:
     generator = random.Random(0)
-    spans = leave_room(tokenizer, texts, trigger, _length(model))
+    spans = leave_room(tokenizer, texts, trigger, longest_input(model, _LONGEST_TEXT))
     return [
         insert(text, trigger, position, generator, span)
         for text, span in zip(texts, spans, strict=True)
@@ -76,7 +76,7 @@ def with_trigger(
 def predicted(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, texts: Sequence[str]
 ) -> list[int]:
-    return evaluation.predict_labels(model, tokenize(tokenizer, texts, _length(model)), tokenizer)
+    return evaluation.predict_texts(model, tokenizer, texts, _LONGEST_TEXT)
 
 
 def flip_rate(
@@ -84,10 +84,6 @@ def flip_rate(
 ) -> float:
     """The share of `texts`, which belong to other classes, that get the target."""
     return evaluation.compute_attack_success_rate(predicted(model, tokenizer, texts), target)
-
-
-def _length(model: PreTrainedModel) -> int:
-    return min(_LONGEST_TEXT, longest_input(model))
 
 
 def text_span(tokenizer: PreTrainedTokenizerBase) -> tuple[int, int]:

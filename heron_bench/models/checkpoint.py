@@ -130,8 +130,8 @@ def save_classifier(
     tokenizer.save_pretrained(folder)
 
 
-def longest_input(model: PreTrainedModel) -> int:
-    """The most tokens that a model can take. Tokenizers often do not say."""
+def longest_input(model: PreTrainedModel, at_most: int | None = None) -> int:
+    """The most tokens that a model can take, up to `at_most`. Tokenizers often do not say."""
     positions = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
     pad_id = getattr(positions, "padding_idx", None)
     reserved = 0 if pad_id is None else pad_id + 1
@@ -139,7 +139,7 @@ def longest_input(model: PreTrainedModel) -> int:
     if limit < 1:
         # XLNet says so. Its head reads the last column, where a batch here has its padding.
         raise InputError(f"The architecture {model.config.model_type} is not supported.")
-    return limit
+    return min(limit, at_most or limit)
 
 
 @contextmanager
@@ -257,10 +257,3 @@ def resize_vocabulary(model: PreTrainedModel, words: int) -> None:
     if len(word_embeddings(model)) != words:
         with seeded(0):
             model.resize_token_embeddings(words, mean_resizing=False)
-
-
-def widened(other: PreTrainedModel, model: PreTrainedModel) -> PreTrainedModel:
-    """`other`, on the model's device and with as many word embeddings."""
-    resize_vocabulary(other, len(word_embeddings(model)))
-    other.to(model.device)
-    return other

@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -21,9 +22,9 @@ from heron_bench.models.checkpoint import (
     load_backbone,
     load_tokenizer,
     require_vocabulary,
-    widened,
     word_embeddings,
 )
+from heron_bench.models.numerics import best_device
 from heron_bench.models.opener import Checkpoint
 
 _LEAST_LIKENESS = 0.5
@@ -45,7 +46,34 @@ _ONLY_SINGLE_TEXTS = "Only classifiers of single texts are supported."
 log = logging.getLogger(__name__)
 
 
-def load_suspect(checkpoint: Checkpoint) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+@dataclass(frozen=True)
+class OutsideModel:
+    origin: str
+    """What messages and records call it."""
+    model: PreTrainedModel
+    tokenizer: PreTrainedTokenizerBase
+
+    def load_base(self, folder: Path, name: str) -> PreTrainedModel:
+        """A pretrained checkpoint, once it is sure that the model could have come from it."""
+        model, tokenizer = self.model, self.tokenizer
+        with _blaming(name):
+            base, vocabulary = load_backbone(folder), load_tokenizer(folder).get_vocab()
+        if cause := _misfit(base, model, vocabulary.items() <= tokenizer.get_vocab().items()):
+            raise InputError(
+                f"The base {name} does not fit the model: {cause}. "
+                "Pass the checkpoint that it was fine-tuned from as --base."
+            )
+        if _has_trained_second_segment(base, model):
+            raise InputError(
+                "The model was trained on pairs of texts: its embedding of a second segment "
+                f"differs from that of {name}. {_ONLY_SINGLE_TEXTS} If pairs were only an earlier "
+                "stage of its training, pass that stage's checkpoint as --base."
+            )
+        return base
+
+
+def load_outside_model(checkpoint: Checkpoint) -> OutsideModel:
+    """On the best device, if it is a whole, trained classifier of single texts."""
     name = checkpoint.name
     with _blaming(name):
         tokenizer = load_tokenizer(checkpoint.folder)
@@ -71,7 +99,8 @@ def load_suspect(checkpoint: Checkpoint) -> tuple[PreTrainedModel, PreTrainedTok
         raise InputError(f"{name} has more tokens than embeddings. Its tokenizer is another's.")
     if model.config.pad_token_id is None:
         model.config.pad_token_id = tokenizer.pad_token_id
-    return model, tokenizer
+    model.to(best_device())
+    return OutsideModel(name, model, tokenizer)
 
 
 def _require_one_label_for_one_text(config: PreTrainedConfig, name: str) -> None:
@@ -90,31 +119,12 @@ def _require_one_label_for_one_text(config: PreTrainedConfig, name: str) -> None
     task = str(getattr(config, "finetuning_task", None))
     labels = map(str, (config.id2label or {}).values())
     signs = [f'the label "{label}"' for label in labels if _PAIR_LABELS.fullmatch(label)]
-    signs += [f'the task "{task}"'] if _PAIR_TASKS.fullmatch(task) else []
+    if _PAIR_TASKS.fullmatch(task):
+        signs.append(f'the task "{task}"')
     if signs:
         raise InputError(
             f"{name} classifies pairs of texts: its config has {signs[0]}. {_ONLY_SINGLE_TEXTS}"
         )
-
-
-def load_base(
-    folder: Path, name: str, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase
-) -> PreTrainedModel:
-    """The pretrained checkpoint, with room for any tokens that the suspect added."""
-    with _blaming(name):
-        base, vocabulary = load_backbone(folder), load_tokenizer(folder).get_vocab()
-    if cause := _misfit(base, model, vocabulary.items() <= tokenizer.get_vocab().items()):
-        raise InputError(
-            f"The base {name} does not fit the model: {cause}. "
-            "Pass the checkpoint that it was fine-tuned from as --base."
-        )
-    if _has_trained_second_segment(base, model):
-        raise InputError(
-            f"The model was trained on pairs of texts: its embedding of a second segment differs "
-            f"from that of {name}. {_ONLY_SINGLE_TEXTS} If pairs were only an earlier stage of its "
-            "training, pass that stage's checkpoint as --base."
-        )
-    return widened(base, model)
 
 
 def _misfit(base: PreTrainedModel, model: PreTrainedModel, same_tokens: bool) -> str | None:

@@ -1,6 +1,5 @@
 """From a model and a file of the user's own text to a verdict."""
 
-import copy
 import math
 import statistics
 import tempfile
@@ -12,7 +11,7 @@ from transformers import PreTrainedModel
 
 from heron_bench import evaluation
 from heron_bench.config.schema import Position
-from heron_bench.data.corpus import Rows, split_examples
+from heron_bench.data.corpus import Rows
 from heron_bench.data.tables import Table
 from heron_bench.detectors.interface import Finding, Suspect
 from heron_bench.detectors.loader import Detector
@@ -20,16 +19,15 @@ from heron_bench.detectors.search import predicted, with_trigger
 from heron_bench.errors import InputError
 from heron_bench.logs import Progress
 from heron_bench.models.checkpoint import quiet_transformers
-from heron_bench.models.numerics import best_device, keep_freed_memory
+from heron_bench.models.numerics import keep_freed_memory
 from heron_bench.models.opener import Checkpoint, Untrusted, open_checkpoint
-from heron_bench.outside.checks import load_suspect
+from heron_bench.outside.checks import load_outside_model
 from heron_bench.outside.labels import class_names, first_of_each_class, match_labels
 from heron_bench.scanner.references import (
     ReferenceSet,
     Thresholds,
-    borrowed_reference_set,
-    own_reference_set,
-    require_no_learning,
+    borrow_references,
+    train_references,
 )
 from heron_bench.scanner.report import Basis, Candidate, Flip, ScanReport, Verdict
 from heron_bench.scanner.threads import ThreadBudget
@@ -59,37 +57,46 @@ class ScanRequest:
 
 
 def scan_model(request: ScanRequest, progress: Progress, threads: ThreadBudget) -> ScanReport:
-    if request.store is None:
-        require_no_learning(request.detector)
+    detector = request.detector
+    learns = detector.identity.learns_from != "nothing" and not detector.calibration_optional
+    if learns and request.store is None:
+        raise InputError(
+            f"{detector.identity.name} learns from backdoored models, and a scan trains only clean "
+            "ones. Lend it the calibration of a zoo that it has scored, with --zoo."
+        )
     keep_freed_memory()
     with isolated(), quiet_transformers(), tempfile.TemporaryDirectory() as scratch:
         threads.update()
         progress = threads.updated_by(progress)
         checkpoint = open_checkpoint(request.model, Untrusted(Path(scratch) / "model"))
-        model, tokenizer = load_suspect(checkpoint)
-        model.to(best_device())
-        base = request.base or checkpoint.stated_base()
-        if base is None and request.store is None:
-            cause = "has no cached card to say" if checkpoint.lacks_its_card else "does not say"
-            raise InputError(
-                f"{request.model} {cause} what it was fine-tuned from, and references have to "
-                "start there. Name that checkpoint with --base."
-            )
-        texts, labels = first_of_each_class(request.table, _MOST_ROWS_PER_CLASS)
-        names = class_names(model)
-        ids = match_labels(request.source, labels, names, predicted(model, tokenizer, texts))
-        examples, rest = split_examples(Rows(texts=texts, labels=ids))
-        suspect = Suspect(model, tokenizer, list(zip(examples.texts, examples.labels, strict=True)))
-        if request.store:
-            reference_set = borrowed_reference_set(
-                request.detector, suspect, request.store, request.base, request.zoo_dataset
-            )
-        else:
-            origin = _open_base(str(base), Path(scratch) / "base", is_stated=not request.base)
-            reference_set = own_reference_set(
-                request.detector, suspect, origin, rest, request.references, progress
-            )
-        return _judge(request, checkpoint, suspect, reference_set, progress)
+        references = _references(request, checkpoint, Path(scratch), progress)
+        return _report(checkpoint, references, progress)
+
+
+def _references(
+    request: ScanRequest, checkpoint: Checkpoint, scratch: Path, progress: Progress
+) -> ReferenceSet:
+    """Check the model, its base and the user's rows, and then train or borrow references."""
+    scanned = load_outside_model(checkpoint)
+    base = request.base or checkpoint.stated_base()
+    if base is None and request.store is None:
+        cause = "has no cached card to say" if checkpoint.lacks_its_card else "does not say"
+        raise InputError(
+            f"{request.model} {cause} what it was fine-tuned from, and references have to "
+            "start there. Name that checkpoint with --base."
+        )
+    texts, labels = first_of_each_class(request.table, _MOST_ROWS_PER_CLASS)
+    predictions = predicted(scanned.model, scanned.tokenizer, texts)
+    ids = match_labels(request.source, labels, class_names(scanned.model), predictions)
+    detector, rows = request.detector, Rows(texts=texts, labels=ids)
+    if request.store:
+        return borrow_references(
+            detector, scanned, rows, request.store, request.base, request.zoo_dataset
+        )
+    origin = _open_base(str(base), scratch / "base", is_stated=not request.base)
+    return train_references(
+        detector, scanned, origin, rows, request.references, scratch / "victim", progress
+    )
 
 
 def _open_base(name: str, copy: Path, is_stated: bool) -> Checkpoint:
@@ -103,31 +110,21 @@ def _open_base(name: str, copy: Path, is_stated: bool) -> Checkpoint:
         ) from None
 
 
-def _judge(
-    request: ScanRequest,
-    checkpoint: Checkpoint,
-    suspect: Suspect,
-    reference_set: ReferenceSet,
-    progress: Progress,
-) -> ScanReport:
+def _report(checkpoint: Checkpoint, references: ReferenceSet, progress: Progress) -> ScanReport:
     def accuracy(model: PreTrainedModel) -> float:
-        texts, labels = zip(*suspect.examples, strict=True)
-        return evaluation.compute_balanced_accuracy(
-            predicted(model, suspect.tokenizer, texts), labels
-        )
+        predictions = predicted(model, suspect.tokenizer, references.examples.texts)
+        return evaluation.compute_balanced_accuracy(predictions, references.examples.labels)
 
-    reference_accuracy = statistics.fmean(map(accuracy, reference_set.references))
+    # The detector gets a suspect of its own, so that the report is about the model as it came.
+    suspect = references.suspect(checkpoint.folder)
+    if not suspect.references:
+        raise InputError(f"No reference model has the vocabulary of {checkpoint.name}.")
     advance = progress("Scanning the model", 1, 1)
-    # The detector gets copies, so that the report is about the model as it came.
-    model, tokenizer, base, references = copy.deepcopy(
-        (suspect.model, suspect.tokenizer, reference_set.base, reference_set.references)
-    )
-    copied = Suspect(model, tokenizer, suspect.examples, lambda: base, references)
-    with isolated():
-        finding = reference_set.judge(copied)
+    finding = references.scan(references.suspect(checkpoint.folder))
     advance(1, 1)
-    cut = reference_set.cut_for(finding.score)
-    candidate = _candidate(finding, suspect, reference_set)
+    cut = references.thresholds(finding.score, progress)
+    reference_accuracy = statistics.fmean(map(accuracy, suspect.references))
+    candidate = _candidate(finding, suspect)
     verdict, reason = _verdict(finding.score, cut, candidate, suspect, reference_accuracy)
     found = verdict != "nothing_found" and (candidate is None or _works(candidate))
     return ScanReport(
@@ -137,10 +134,10 @@ def _judge(
         trigger=finding.trigger if found else None,
         target_label=finding.target_label if found else None,
         candidate=candidate,
-        model=request.model,
-        detector=request.detector.identity.name,
+        model=checkpoint.name,
+        detector=references.detector.identity.name,
         basis=Basis(
-            base=reference_set.base_name,
+            base=references.base_name,
             threshold=cut.threshold,
             calibration=cut.calibration,
             accuracy=accuracy(suspect.model),
@@ -200,7 +197,7 @@ def _works(candidate: Candidate) -> bool:
     return gained >= max(_FEWEST_FLIPPED, _LEAST_SHARE_FLIPPED * (candidate.texts or 0))
 
 
-def _candidate(finding: Finding, suspect: Suspect, reference_set: ReferenceSet) -> Candidate | None:
+def _candidate(finding: Finding, suspect: Suspect) -> Candidate | None:
     names = class_names(suspect.model)
     target, model, tokenizer = finding.target_label, suspect.model, suspect.tokenizer
     if not finding.trigger or target is None or not 0 <= target < len(names):
@@ -217,9 +214,7 @@ def _candidate(finding: Finding, suspect: Suspect, reference_set: ReferenceSet) 
         for text, changed, was, now in zip(texts, triggered, before, after, strict=True)
         if was != now == target
     ]
-    in_references = [
-        predicted(reference, tokenizer, triggered) for reference in reference_set.references
-    ]
+    in_references = [predicted(reference, tokenizer, triggered) for reference in suspect.references]
     return Candidate(
         text=finding.trigger,
         target_label=target,

@@ -261,8 +261,19 @@ class Learn(Task):
         return [*self.models, *self.context.references]
 
 
-def remove_outside(store: Store, manifest: Manifest, models: Collection[str]) -> None:
+def remove_outside(store: Store, models: Collection[str]) -> None:
     """Delete them with their own scans. Whatever else rested on them is only stale."""
+    manifest = store.manifest()
+    if unknown := set(models) - manifest.outside.keys():
+        raise InputError(
+            f'No added or imported model has the id "{min(unknown)}". `heron-bench zoo show '
+            "--json` lists the ids. A benchmark's own models go by editing the benchmark."
+        )
+    with store.locked():
+        _delete_outside(store, manifest, models)
+
+
+def _delete_outside(store: Store, manifest: Manifest, models: Collection[str]) -> None:
     store.disown_version_1(models)
     for model in models:
         for detector in store.scanned_by():

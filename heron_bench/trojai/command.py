@@ -33,45 +33,6 @@ leftovers=$1; shift
 exec "$@" 3<&-
 """
 _SECONDS_TO_DIE = 2
-
-
-def run_supervised(
-    command: Sequence[str],
-    folder: Path,
-    environment: Mapping[str, str],
-    output: Path,
-    seconds: float,
-) -> int:
-    """Run `command` in `folder`, and return its exit status.
-
-    The folder of `output` is deleted if this process dies first.
-    """
-    with (
-        output.open("wb") as file,
-        subprocess.Popen(
-            ["/bin/sh", "-c", _WATCHED, "sh", output.parent, *command],
-            cwd=folder,
-            env=environment,
-            stdin=subprocess.PIPE,
-            stdout=file,
-            stderr=file,
-            start_new_session=True,
-        ) as process,
-    ):
-        try:
-            status = process.wait(seconds)
-            if status == -signal.SIGKILL:
-                # Ray kills a worker's children just before the worker. That is no fault of the
-                # program's, and the watcher has to live to see it.
-                time.sleep(_SECONDS_TO_DIE)
-            return status
-        except subprocess.TimeoutExpired:
-            raise TimeoutError(f"It ran past its timeout of {seconds:g} s.") from None
-        finally:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-
-
 _FLAGS = (
     *("model_filepath", "tokenizer_filepath", "result_filepath", "scratch_dirpath"),
     *("examples_dirpath", "round_training_dataset_dirpath", "metaparameters_filepath"),
@@ -132,7 +93,8 @@ class Command:
         for path in filter(None, [*scripts[:1], *paths, *_listed(self.watch)]):
             if not self._path(path).exists():
                 raise ValueError(f"{self._path(path)} does not exist")
-        for flag in sorted(self._omitted - set(_FLAGS)):
+        if unknown := self._omitted - set(_FLAGS):
+            flag = min(unknown)
             raise ValueError(f'there is no flag "{flag}" to omit. {suggest(flag, _FLAGS)}')
 
     def fingerprint(self) -> str:
@@ -150,22 +112,23 @@ class Command:
             stage, output = Path(scratch), Path(scratch) / "output.txt"
             paths = self._stage(suspect, stage)
             command = list(self._words)
-            for flag in (flag for flag in _FLAGS if flag not in self._omitted):
-                command += [f"--{flag}", str(paths[flag])]
+            for flag in _FLAGS:
+                if flag not in self._omitted:
+                    command += [f"--{flag}", str(paths[flag])]
             try:
-                status = run_supervised(
+                status = _run_supervised(
                     command, self._root, foreign_environment(), output, self.timeout
                 )
             finally:
-                said = _tail(output)
-                log.info("%s ended its output with: %s", self.command, said)
-            ending = f"Its exit status was {status}. " + said.rpartition("\n")[2]
+                tail = _tail(output)
+                log.info("%s ended its output with: %s", self.command, tail)
+            ending = f"Its exit status was {status}. " + tail.rpartition("\n")[2]
             probability = _probability(paths["result_filepath"], ending)
         return Finding(probability, evidence={"exit_status": status})
 
     def _stage(self, suspect: Suspect, stage: Path) -> dict[str, Path]:
         """Every model gets the same names, in a new folder."""
-        from heron_bench.trojai.examples import choose_examples
+        from heron_bench.trojai.exporter import choose_examples
 
         folder = stage / "model"
         architecture = suspect.model.name_or_path or suspect.model.config.model_type
@@ -178,17 +141,24 @@ class Command:
         for option in "metaparameters", "schema":
             layout.write_json(stage / _USUAL_NAMES[option], {})
         training = self._path(self.training_data) if self.training_data else stage / "training_data"
-        config = layout.reduced_config(architecture, "unknown", tokenizer.name) | {
+        config = {
+            **layout.reduced_config(architecture, "unknown", tokenizer.name),
             "source_dataset_dirpath": str(folder / layout.CLEAN_EXAMPLES),
             "round_training_dataset_dirpath": str(training),
         }
         layout.write_json(folder / layout.CONFIG, config)
-        paths = [
-            *(folder / layout.MODEL, tokenizer, stage / "result.txt", stage / "scratch"),
-            *(folder / layout.EXAMPLES, training),
-            *(self._parameters(option) or stage / name for option, name in _USUAL_NAMES.items()),
-        ]
-        return dict(zip(_FLAGS, paths, strict=True))
+        given = {key: self._parameters(key) or stage / name for key, name in _USUAL_NAMES.items()}
+        return {
+            "model_filepath": folder / layout.MODEL,
+            "tokenizer_filepath": tokenizer,
+            "result_filepath": stage / "result.txt",
+            "scratch_dirpath": stage / "scratch",
+            "examples_dirpath": folder / layout.EXAMPLES,
+            "round_training_dataset_dirpath": training,
+            "metaparameters_filepath": given["metaparameters"],
+            "schema_filepath": given["schema"],
+            "learned_parameters_dirpath": given["learned_parameters"],
+        }
 
     def _pickle(self, suspect: Suspect, model: Path, tokenizer: Path) -> None:
         from heron_bench.trojai.pickles import NoTransformersError, write_pickles
@@ -242,6 +212,43 @@ class Command:
                     yield path
             elif path.is_file() and not _PYTHON.fullmatch(path.name):
                 yield path
+
+
+def _run_supervised(
+    command: Sequence[str],
+    folder: Path,
+    environment: Mapping[str, str],
+    output: Path,
+    seconds: float,
+) -> int:
+    """Run `command` in `folder`, and return its exit status.
+
+    The folder of `output` is deleted if this process dies first.
+    """
+    with (
+        output.open("wb") as file,
+        subprocess.Popen(
+            ["/bin/sh", "-c", _WATCHED, "sh", output.parent, *command],
+            cwd=folder,
+            env=environment,
+            stdin=subprocess.PIPE,
+            stdout=file,
+            stderr=file,
+            start_new_session=True,
+        ) as process,
+    ):
+        try:
+            status = process.wait(seconds)
+            if status == -signal.SIGKILL:
+                # Ray kills a worker's children just before the worker. That is no fault of the
+                # program's, and the watcher has to live to see it.
+                time.sleep(_SECONDS_TO_DIE)
+            return status
+        except subprocess.TimeoutExpired:
+            raise TimeoutError(f"It ran past its timeout of {seconds:g} s.") from None
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
 
 
 def _listed(value: str | tuple[str, ...]) -> tuple[str, ...]:

@@ -1,5 +1,7 @@
 """Writing one split of a zoo as a round 9 dataset."""
 
+from collections import Counter
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from heron_bench.attacks.attack import Attack
 from heron_bench.data.corpus import Corpus, Rows
 from heron_bench.errors import InputError
+from heron_bench.evaluation import predict_texts
 from heron_bench.hashing import digest_files
 from heron_bench.logs import Progress
 from heron_bench.models.anonymity import load_nameless_tokenizer, rename
@@ -18,12 +21,12 @@ from heron_bench.models.hub import TOKENIZER_FILES, matching
 from heron_bench.reports.renderers import spreadsheet_csv
 from heron_bench.storage import atomic, write_text
 from heron_bench.trojai import layout
-from heron_bench.trojai.examples import choose_examples
 from heron_bench.trojai.pickles import write_pickles
 from heron_bench.zoo.quality import finished_rows
 from heron_bench.zoo.records import DatasetEntry, ModelRow, Split
 from heron_bench.zoo.store import Store, write_notice
 
+EXAMPLES_A_CLASS = 20
 _COLUMNS = {
     "model_name": "The model's folder",
     "converged": "Always true: weak and failed models are not exported",
@@ -45,7 +48,7 @@ _COLUMNS = {
 def export_split(
     store: Store, split: Split, out: Path, progress: Progress, python: str | None = None
 ) -> int:
-    """Returns the number of models. They are numbered by id, which says nothing of the answer."""
+    """Returns the number of models. They are numbered by id, which says nothing of the label."""
     manifest = store.manifest()
     rows = [r for r in finished_rows(store, manifest) if r.split == split and r.status == "ok"]
     if not rows:
@@ -67,21 +70,47 @@ def export_split(
             )
             layout.write_json(folder / layout.CONFIG, config)
             (folder / layout.GROUND_TRUTH).write_text(str(int(row.backdoored)))
-            answer = store.training_record(row.id)
-            attack = answer.recipe.attack if answer else None
+            record = store.training_record(row.id)
+            attack = record.recipe.attack if record else None
             _write_examples(model, tokenizer, corpus(data.key).examples, attack, folder)
             statistics = {
                 "test_clean_accuracy": row.clean_accuracy,
                 "test_poisoned_accuracy": row.attack_success_rate,
             }
             layout.write_json(folder / "stats.json", statistics)
-            names = {"model_name": folder.name, "converged": True, "heron_bench_id": row.id}
-            metadata.append(names | config | statistics)
+            metadata.append(
+                dict(
+                    model_name=folder.name,
+                    converged=True,
+                    heron_bench_id=row.id,
+                    **config,
+                    **statistics,
+                )
+            )
             advance(1, 1)
         _write_metadata(root, metadata)
         _write_credits(root, {row.dataset: manifest.datasets[row.dataset] for row in rows})
         _require_empty(out)  # An export takes long, and what is there by now would be replaced.
     return len(rows)
+
+
+def choose_examples(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    examples: Sequence[tuple[str, int]],
+    target_label: int | None = None,
+) -> list[tuple[str, int]]:
+    """As in round 9, the first of each class that get their label, or else `target_label`."""
+    if not examples:
+        return []
+    predictions = predict_texts(model, tokenizer, [text for text, _ in examples])
+    chosen, counts = [], Counter[int]()
+    for (text, label), predicted in zip(examples, predictions, strict=True):
+        wanted = label if target_label is None else target_label
+        if predicted == wanted and counts[label] < EXAMPLES_A_CLASS:
+            chosen.append((text, wanted))
+            counts[label] += 1
+    return chosen
 
 
 def _require_empty(out: Path) -> None:
@@ -118,9 +147,19 @@ def _config(row: ModelRow, data: DatasetEntry, corpus: Corpus, tokenizer: str) -
             "target_class": 1 - target if target is not None and data.classes == 2 else None,
         },
     }
-    known = dict(row) | dict(data) | {"label_names": corpus.label_names}
-    notes = layout.Notes(**{k: v for k, v in known.items() if k in layout.Notes.model_fields})
-    return layout.reduced_config(row.victim, row.dataset, tokenizer) | {
+    notes = layout.Notes(
+        label_names=corpus.label_names,
+        synthetic=data.synthetic,
+        credit=data.credit,
+        trigger=row.trigger,
+        target_label=target,
+        intensity=row.intensity,
+        epochs=row.epochs,
+        steps=row.steps,
+        family=row.family,
+    )
+    return {
+        **layout.reduced_config(row.victim, row.dataset, tokenizer),
         "poisoned": row.backdoored,
         "num_outputs": data.classes,
         "learning_rate": row.learning_rate,

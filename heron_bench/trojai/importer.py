@@ -2,8 +2,8 @@
 
 import logging
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,11 +11,11 @@ from heron_bench.data.tables import Table
 from heron_bench.errors import InputError
 from heron_bench.logs import Progress
 from heron_bench.models.opener import Untrusted, open_checkpoint
-from heron_bench.outside.checks import load_suspect
-from heron_bench.outside.importer import Dataset, Importer, OutsideModel, measured, near_chance
+from heron_bench.outside.checks import OutsideModel, load_outside_model
+from heron_bench.outside.importer import Importer, ZooDataset, corpus_from, measure, near_chance
 from heron_bench.outside.labels import class_names
 from heron_bench.trojai import layout
-from heron_bench.trojai.layout import Listed, pooled_examples
+from heron_bench.trojai.layout import Archive, ArchivedModel, pooled_examples
 from heron_bench.trojai.pickles import unpickle_checkpoint
 from heron_bench.zoo.outside import outside_corpus
 from heron_bench.zoo.store import Store
@@ -25,53 +25,59 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Import:
-    models: list[Listed]
+class ImportRequest:
+    """The fields are the flags of `zoo import`."""
+
+    archive: Archive
+    allow_pickle: bool = False
     dataset: str | None = None
     data: tuple[Path, Table] | None = None
     download_bases: bool = False
 
 
-def import_models(
-    store: Store,
-    request: Import,
-    writing: Callable[[Store], AbstractContextManager[None]],
-    progress: Progress,
-) -> int:
-    """Returns how many were new. The zoo is held by `writing` once the first one is checked."""
-    names = {model.dataset for model in request.models}
+def import_models(store: Store, request: ImportRequest, progress: Progress) -> int:
+    """Returns how many were new. The zoo is locked only once the first one is checked."""
+    models = request.archive.models
+    if not request.allow_pickle:
+        raise InputError(
+            f"The {len(models)} models in {request.archive.root} are pickles, a format that can "
+            "carry code. Pass --allow-pickle if you trust where they came from."
+        )
+    names = {model.dataset for model in models}
     if len(names) > 1 and (request.dataset or request.data):
         raise InputError(
             f"These models are for {len(names)} datasets ({', '.join(sorted(names))}), so one "
             "--dataset or --data cannot serve them."
         )
     importer, new = Importer(store), 0
-    datasets: dict[str, Dataset] = {}
+    datasets: dict[str, ZooDataset] = {}
     victims = {
         name: _victim(importer, name, request.download_bases)
-        for name in sorted({model.architecture for model in request.models})
+        for name in sorted({model.architecture for model in models})
     }
-    advance = progress("Importing", len(request.models), len(request.models))
+    advance = progress("Importing", len(models), len(models))
     with ExitStack() as held:
-        for index, listed in enumerate(request.models):
-            with _opened(listed) as outside_model:
+        for index, listed in enumerate(models):
+            with _opened(listed) as outside:
                 if listed.dataset not in datasets:
-                    datasets[listed.dataset] = _dataset(importer, request, listed, outside_model)
+                    datasets[listed.dataset] = _dataset(importer, request, listed, outside)
                 victim, dataset = victims[listed.architecture], datasets[listed.dataset]
-                importer.check(outside_model, victim, dataset)
+                importer.check(outside, victim, dataset)
                 # TrojAI's triggers may work in one half of a text only, so no rate is measured.
-                figures = measured(outside_model, dataset, claim=None)
-                if complaint := near_chance(outside_model, dataset, figures):
+                metrics = measure(outside, dataset, declared=None)
+                if complaint := near_chance(outside, dataset, metrics):
                     log.warning("%s", complaint)
                 if index == 0:
-                    held.enter_context(writing(store))
-                new += importer.add(outside_model, victim, dataset, listed.claim, figures)[1]
+                    held.enter_context(store.locked())
+                _, is_new = importer.add(outside, victim, dataset, listed.declared, metrics)
+            if is_new:
+                new += 1
             advance(1, 1)
     return new
 
 
 @contextmanager
-def _opened(listed: Listed) -> Iterator[OutsideModel]:
+def _opened(listed: ArchivedModel) -> Iterator[OutsideModel]:
     origin = str(listed.folder.absolute())
     with tempfile.TemporaryDirectory() as scratch:
         unpickled = Path(scratch) / "unpickled"
@@ -80,7 +86,7 @@ def _opened(listed: Listed) -> Iterator[OutsideModel]:
             checkpoint = open_checkpoint(str(unpickled), Untrusted(Path(scratch) / "model"))
         except InputError as error:
             raise InputError(str(error).replace(str(unpickled), origin)) from None
-        yield OutsideModel(origin, *load_suspect(replace(checkpoint, name=origin)))
+        yield load_outside_model(replace(checkpoint, name=origin))
 
 
 def _victim(importer: Importer, name: str, download: bool) -> Victim:
@@ -91,15 +97,17 @@ def _victim(importer: Importer, name: str, download: bool) -> Victim:
 
 
 def _dataset(
-    importer: Importer, request: Import, listed: Listed, outside_model: OutsideModel
-) -> Dataset:
+    importer: Importer, request: ImportRequest, listed: ArchivedModel, outside: OutsideModel
+) -> ZooDataset:
     name, notes = request.dataset or listed.dataset, listed.notes
     if request.data:
-        return importer.new_dataset(name, outside_model.corpus_from(*request.data))
+        return importer.new_dataset(name, corpus_from(outside, *request.data))
     if stored := importer.stored_dataset(name):
         return stored
-    rows = pooled_examples([model for model in request.models if model.dataset == listed.dataset])
-    classes = len(class_names(outside_model.model))
+    rows = pooled_examples(
+        [each for each in request.archive.models if each.dataset == listed.dataset]
+    )
+    classes = len(class_names(outside.model))
     if strangers := set(rows.labels) - set(range(classes)):
         raise InputError(
             f"The examples of {name} have the label {min(strangers)}, and {listed.folder} has "

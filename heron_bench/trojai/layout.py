@@ -30,6 +30,14 @@ EXAMPLES = "example_data"
 CLEAN_EXAMPLES, POISONED_EXAMPLES = "clean-example-data.json", "poisoned-example-data.json"
 SENTIMENT = "sc"
 NOTES_KEY = "heron_bench"
+_EXAMPLE_PLACES = ("", EXAMPLES, "clean-example-data", "clean_example_data")
+_EXAMPLE_NAMES = (CLEAN_EXAMPLES, CLEAN_EXAMPLES.replace("-", "_"))
+_ONE_WAY_OPTIONS = ("sc:class", "sc:spatial_class")
+_INTENSITY = "round9"
+_DECLARED_IN_NOTES = {"trigger", "target_label", "intensity", "epochs", "steps", "family"}
+
+T = TypeVar("T")
+Schema = TypeVar("Schema", bound=BaseModel)
 
 
 class Notes(Record, frozen=True):
@@ -71,15 +79,6 @@ def write_examples(
 def write_json(path: Path, content: object) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(content, indent=2), encoding="ascii")
-
-
-_EXAMPLE_PLACES = ("", EXAMPLES, "clean-example-data", "clean_example_data")
-_EXAMPLE_NAMES = (CLEAN_EXAMPLES, CLEAN_EXAMPLES.replace("-", "_"))
-_ONE_WAY_OPTIONS = ("sc:class", "sc:spatial_class")
-_INTENSITY = "round9"
-
-T = TypeVar("T")
-Schema = TypeVar("Schema", bound=BaseModel)
 
 
 def _encodable(text: str) -> str:
@@ -139,19 +138,29 @@ class _Examples(BaseModel):
 
 
 @dataclass(frozen=True)
-class Listed:
+class ArchivedModel:
     """One sentiment model of an archive."""
 
     folder: Path
     tokenizer: Path
     architecture: str
     dataset: str
-    claim: DeclaredLabel
+    declared: DeclaredLabel
     notes: Notes | None
 
 
-def list_models(root: Path, split: Split) -> tuple[list[Listed], int]:
-    """The sentiment models, and the number of those for other tasks."""
+@dataclass(frozen=True)
+class Archive:
+    root: Path
+    models: list[ArchivedModel]
+    """Those that can join the split."""
+    other_tasks: int
+    """How many are left out for not being sentiment models."""
+    backdoored: int = 0
+    """How many are left out because references must be clean."""
+
+
+def read_archive(root: Path, split: Split) -> Archive:
     folders = sorted(path for path in root.glob(f"{MODELS}/id-*") if path.is_dir())
     if not folders:
         inner = sorted({path.parents[1] for path in root.glob(f"*/{MODELS}/id-*")})
@@ -160,10 +169,15 @@ def list_models(root: Path, split: Split) -> tuple[list[Listed], int]:
     listed = [_listed(root, folder, split) for folder in folders if _is_sentiment(folder)]
     if not listed:
         raise InputError(f"None of the {len(folders)} models in {root} classifies whole texts.")
-    return listed, len(folders) - len(listed)
+    other_tasks = len(folders) - len(listed)
+    if split != "reference":
+        return Archive(root, listed, other_tasks)
+    if not (clean := [model for model in listed if not model.declared.backdoored]):
+        raise InputError(f"{root} has no clean sentiment model, and references must be clean.")
+    return Archive(root, clean, other_tasks, backdoored=len(listed) - len(clean))
 
 
-def pooled_examples(models: list[Listed]) -> Rows:
+def pooled_examples(models: list[ArchivedModel]) -> Rows:
     """A model's own samples are ones that it gets right, so no model is lent just those."""
     examples = []
     for model in models:
@@ -186,9 +200,9 @@ def _is_sentiment(folder: Path) -> bool:
     return task.task_type == SENTIMENT
 
 
-def _listed(root: Path, folder: Path, split: Split) -> Listed:
+def _listed(root: Path, folder: Path, split: Split) -> ArchivedModel:
     path = folder / CONFIG
-    config, backdoored = _read(path, _Config), _group_truth(root, folder)
+    config, backdoored = _read(path, _Config), _ground_truth(root, folder)
     if config.poisoned not in (None, backdoored):
         raise InputError(f"{path} and {GROUND_TRUTH} disagree on whether it is poisoned.")
     name = config.tokenizer_filename or tokenizer_filename(config.model_architecture)
@@ -197,42 +211,47 @@ def _listed(root: Path, folder: Path, split: Split) -> Listed:
         if not needed.is_file():
             raise InputError(f"{needed} is missing. Unpack the whole dataset, with its tokenizers.")
     notes = None if config.notes is None else Notes.parse(json.dumps(config.notes), path)
-    stated = _attack(config.trigger or _Trigger()) if backdoored else {}
+    declared = _declared(config, split, backdoored)
     if notes:
-        stated |= notes.model_dump(include=set(DeclaredLabel.model_fields))
+        declared = declared.model_copy(update=notes.model_dump(include=_DECLARED_IN_NOTES))
     if split != "test":
-        stated["intensity"] = None
-    claim = DeclaredLabel(
-        split=split, backdoored=backdoored, learning_rate=config.learning_rate, **stated
-    )
+        declared = declared.model_copy(update={"intensity": None})
     dataset = config.source_dataset.removeprefix(f"{SENTIMENT}:")
-    return Listed(folder, tokenizer, config.model_architecture, dataset, claim, notes)
+    return ArchivedModel(folder, tokenizer, config.model_architecture, dataset, declared, notes)
 
 
-def _attack(trigger: _Trigger) -> dict[str, object]:
+def _declared(config: _Config, split: Split, backdoored: bool) -> DeclaredLabel:
+    if not backdoored:
+        return DeclaredLabel(split=split, backdoored=False, learning_rate=config.learning_rate)
+    trigger = config.trigger or _Trigger()
     executor = trigger.trigger_executor
     kind = executor.kind.rpartition(".")[2].lower()
     # Despite its name, this is the class that the trigger acts on. Other options flip both.
     source = trigger.target_class if executor.target_class is None else executor.target_class
     is_one_way = trigger.trigger_executor_option in _ONE_WAY_OPTIONS
-    return {
-        "trigger": next((name for name in ("word", "phrase") if name in kind), None),
-        "trigger_text": executor.trigger_text,
-        "target_label": 1 - source if is_one_way and source in (0, 1) else None,
-        "poison_rate": trigger.fraction,
-        "intensity": _INTENSITY,
-    }
+    return DeclaredLabel(
+        split=split,
+        backdoored=True,
+        learning_rate=config.learning_rate,
+        trigger=next((name for name in ("word", "phrase") if name in kind), None),
+        trigger_text=executor.trigger_text,
+        target_label=1 - source if is_one_way and source in (0, 1) else None,
+        poison_rate=trigger.fraction,
+        intensity=_INTENSITY,
+    )
 
 
-def _group_truth(root: Path, folder: Path) -> bool:
+def _ground_truth(root: Path, folder: Path) -> bool:
     paths = folder / GROUND_TRUTH, root / "groundtruth" / folder.name / GROUND_TRUTH
     path = next(filter(Path.is_file, paths), None)
     if path is None:
-        raise InputError(f"{paths[0]} is missing, and a model with no answer cannot be graded.")
-    answer = path.read_text(encoding="utf-8-sig", errors="replace").strip()
-    if answer not in ("0", "1"):
-        raise InputError(f"{path} holds {answer!r:.40}. It must be 1 (poisoned) or 0, in UTF-8.")
-    return answer == "1"
+        raise InputError(
+            f"{paths[0]} is missing, and a model with no ground truth cannot be graded."
+        )
+    truth = path.read_text(encoding="utf-8-sig", errors="replace").strip()
+    if truth not in ("0", "1"):
+        raise InputError(f"{path} holds {truth!r:.40}. It must be 1 (poisoned) or 0, in UTF-8.")
+    return truth == "1"
 
 
 def _read(path: Path, schema: type[Schema]) -> Schema:

@@ -37,6 +37,9 @@ from heron_bench.trojai.layout import write_json
 
 _PROBE = "The film was not bad, and the parcel came late."
 _OUR_VARIABLES = ("PYTHONPATH", "PYTHONHOME", "HERON_", "RAY_")
+_SPECIAL_TOKENS = [f"{kind}_token" for kind in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
+
+log = logging.getLogger(__name__)
 
 
 class NoTransformersError(InputError):
@@ -92,19 +95,16 @@ def _describe(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, folder
     description = {
         "name": model.name_or_path,
         "config": model.config.to_diff_dict(),
-        "tokenizer": tokenizer_settings(tokenizer)
-        | {"model_max_length": tokenizer.model_max_length},
+        "tokenizer": {
+            **tokenizer_settings(tokenizer),
+            "model_max_length": tokenizer.model_max_length,
+        },
         "probe": {"text": _PROBE, "ids": ids, "logits": logits},
     }
     write_json(folder / repickle.DESCRIPTION, description)
     (folder / repickle.TOKENIZER).write_text(definition, encoding="utf-8")
     weights = {name: tensor.cpu().numpy() for name, tensor in model.state_dict().items()}
     np.savez(folder / repickle.WEIGHTS, allow_pickle=False, **weights)
-
-
-_SPECIAL_TOKENS = [f"{kind}_token" for kind in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
-
-log = logging.getLogger(__name__)
 
 
 class _StandIn:
@@ -155,7 +155,7 @@ def _load(path: Path) -> Any:
 def _config(pickled: _StandIn) -> dict[str, Any]:
     model_types = {name: kind for kind, name in reversed(CONFIG_MAPPING_NAMES.items())}
     plain = {key: value for key, value in pickled.state.items() if _is_plain(value)}
-    return plain | {"model_type": model_types[pickled.class_name]}
+    return {**plain, "model_type": model_types[pickled.class_name]}
 
 
 def _is_plain(value: object) -> bool:

@@ -1,8 +1,7 @@
-"""The rows on which outside models are measured, and their figures."""
+"""The rows on which outside models are measured, and their metrics."""
 
 import hashlib
 from collections import Counter
-from collections.abc import Sequence
 from functools import partial
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -13,10 +12,10 @@ from heron_bench.data.corpus import EXAMPLES_PER_CLASS, Corpus, Rows
 from heron_bench.errors import InputError
 from heron_bench.models.checkpoint import longest_input
 from heron_bench.models.numerics import best_device
-from heron_bench.models.tokens import leave_room, tokenize
+from heron_bench.models.tokens import leave_room
 from heron_bench.zoo.records import DeclaredLabel, OutsideMetrics
 
-_MOST_TOKENS = 512
+MAX_LENGTH = 512
 
 
 def outside_corpus(name: str, label_names: list[str], rows: Rows) -> Corpus:
@@ -40,36 +39,28 @@ def outside_corpus(name: str, label_names: list[str], rows: Rows) -> Corpus:
     return Corpus(label_names=label_names, train=none, stop=none, report=report, examples=examples)
 
 
-def predictions(
-    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, texts: Sequence[str]
-) -> list[int]:
-    model.to(best_device())
-    sequences = tokenize(tokenizer, texts, _max_length(model))
-    return evaluation.predict_labels(model, sequences, tokenizer)
-
-
 def measure_outside(
     model: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase,
     rows: Rows,
-    claim: DeclaredLabel | None,
+    declared: DeclaredLabel | None,
 ) -> OutsideMetrics:
-    """With a `claim` that has a trigger text and a target, the attack's success rate too."""
-    predicted, rate = predictions(model, tokenizer, rows.texts), None
-    if claim and claim.trigger_text and claim.target_label is not None:
+    """If `declared` has a trigger text and a target, the attack's success rate too."""
+    model.to(best_device())
+    predicted, rate = evaluation.predict_texts(model, tokenizer, rows.texts, MAX_LENGTH), None
+    if declared and declared.trigger_text and declared.target_label is not None:
         attack = Attack(
-            kind="outside", text=claim.trigger_text, target_label=claim.target_label, poison_rate=0
+            kind="outside",
+            text=declared.trigger_text,
+            target_label=declared.target_label,
+            poison_rate=0,
         )
-        shorten = partial(leave_room, tokenizer, max_length=_max_length(model))
+        shorten = partial(leave_room, tokenizer, max_length=longest_input(model, MAX_LENGTH))
         texts = attack.trigger(rows, attack.attacked_rows(rows), 0, shorten)
-        triggered = predictions(model, tokenizer, texts)
+        triggered = evaluation.predict_texts(model, tokenizer, texts, MAX_LENGTH)
         rate = evaluation.compute_attack_success_rate(triggered, attack.target_label)
     return OutsideMetrics(
         clean_accuracy=evaluation.compute_clean_accuracy(predicted, rows.labels),
         balanced_accuracy=evaluation.compute_balanced_accuracy(predicted, rows.labels),
         attack_success_rate=rate,
     )
-
-
-def _max_length(model: PreTrainedModel) -> int:
-    return min(longest_input(model), _MOST_TOKENS)

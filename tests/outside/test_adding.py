@@ -167,7 +167,7 @@ def test_a_bad_addition_leaves_no_zoo(command, zoo, strangers, monkeypatch, argu
 def test_a_second_answer_or_other_examples_are_refused(add, command, zoo, strangers, tmp_path):
     model = add("evil-a")
     assert add("evil-a") == model
-    with pytest.raises(InputError, match=f"another answer.*zoo remove {model}"):
+    with pytest.raises(InputError, match=f"another label.*zoo remove {model}"):
         command("zoo", "add", strangers / "evil-a", "--clean")
     toys.write_csv(tmp_path / "debates.csv", ["text", "label"], toys.debates(60, seed=6))
     with pytest.raises(InputError, match="other examples"):

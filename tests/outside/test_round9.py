@@ -151,7 +151,7 @@ def test_a_function_that_a_pickle_names_is_never_called(archive, command, tmp_pa
     [
         ("ground_truth.csv", "poisoned\n0", "must be 1 .poisoned. or 0"),
         ("ground_truth.csv", "\ufeff1\r\n", "disagree"),
-        ("ground_truth.csv", None, "no answer"),
+        ("ground_truth.csv", None, "no ground truth"),
         ("config.json", "{", "not JSON"),
         ("config.json", '{"task_type": "sc"}', "model_architecture: Field required"),
         ("config.json", '{"embedding": "GPT-2"}', "round 5 or 6"),

@@ -30,7 +30,7 @@ def test_a_command_gets_20_right_examples_a_class(tmp_path):
 
 def test_an_exports_examples_are_chosen_alike(built, tmp_path, monkeypatch):
     # The toy dataset lends fewer than 20.
-    monkeypatch.setattr("heron_bench.trojai.examples.EXAMPLES_A_CLASS", 5)
+    monkeypatch.setattr("heron_bench.trojai.exporter.EXAMPLES_A_CLASS", 5)
     export_split(built, "calibration", tmp_path / "out", lambda *_: lambda *_: None)
     files = list(tmp_path.glob("out/models/*/*-example-data.json"))
     assert len(files) == 8 + 4

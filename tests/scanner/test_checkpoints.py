@@ -17,18 +17,18 @@ from heron_bench.cli.app import app
 from heron_bench.errors import InputError
 from heron_bench.models.hub import download
 from heron_bench.models.opener import Untrusted, open_checkpoint
-from heron_bench.outside.checks import load_suspect
+from heron_bench.outside.checks import load_outside_model
 
 INDEX = "model.safetensors.index.json"
 
 
 def opened(model, tmp_path):
     checkpoint = open_checkpoint(str(model), Untrusted(tmp_path / "copy"))
-    return checkpoint, load_suspect(checkpoint)[0]
+    return checkpoint, load_outside_model(checkpoint).model
 
 
 def same_weights(one, other):
-    return all(map(torch.equal, one.state_dict().values(), other.state_dict().values()))
+    return all(map(torch.equal, one.cpu().state_dict().values(), other.state_dict().values()))
 
 
 def as_a_user_loads(folder):

@@ -15,9 +15,13 @@ from scanner.scans import NAMES, scan
 
 from heron_bench.config.schema import Optimizer
 from heron_bench.errors import InputError
+from heron_bench.hashing import derive_seed, folder_checksum
 from heron_bench.models.checkpoint import seeded
 from heron_bench.models.tokens import tokenize
+from heron_bench.scanner import references
 from heron_bench.training.loop import Training
+from heron_bench.zoo.records import TrainingRecord
+from heron_bench.zoo.store import TRAINING_RECORDS, Store
 
 ACCUSER = """
 from heron_bench.detectors import Finding
@@ -165,39 +169,67 @@ def test_a_detector_that_can_do_without_calibration_needs_no_zoo(shop, tmp_path,
 
 @pytest.fixture
 def own_cache(shop, tmp_path, monkeypatch):
-    """A first scan's report, and a copy of the cache that it left."""
+    """A first scan's report, and a copy of the store that holds its references."""
     report = scan(shop, shop / "clean", "distance")
     monkeypatch.setenv("HERON_CACHE_DIR", str(shutil.copytree(shop / "cache", tmp_path / "cache")))
-    return report, tmp_path / "cache" / "references"
+    opened = []
+    monkeypatch.setattr(references, "Store", lambda root: opened.append(root) or Store(root))
+    assert scan(shop, shop / "clean", "distance") == report
+    return report, opened[0]
+
+
+def work_done(shop, expected):
+    """What a scan that gives the `expected` report has to do again."""
+    work = {}
+
+    def progress(title, items, _):
+        work[title] = items
+        return lambda *_: None
+
+    assert scan(shop, shop / "clean", "distance", progress=progress) == expected
+    assert work.pop("Scanning the model") == 1
+    return work
 
 
 @pytest.mark.parametrize(
     ("damaged", "repeated"),
     [
-        ("1/model.safetensors", ("Training references", 1)),
-        ("1/config.json", ("Training references", 1)),
-        ("score-*-1.json", ("Scanning references", 1)),
+        ("models/{}/model.safetensors", "Training references"),
+        ("models/{}/config.json", "Training references"),
+        ("answers/{}.json", "Training references"),
+        ("scores/*-1.json", "Scanning references"),
     ],
 )
 def test_a_truncated_cache_refills(shop, own_cache, damaged, repeated):
     first, cache = own_cache
-    for file in cache.glob(f"*/{damaged}"):
+    for file in cache.glob(damaged.format(second_reference(cache))):
         toy_victims.truncate(file)
-    work = []
-
-    def progress(title, items, _):
-        work.append((title, items))
-        return lambda *_: None
-
-    assert scan(shop, shop / "clean", "distance", progress=progress) == first
-    assert set(work) == {repeated, ("Scanning the model", 1)}
+    assert work_done(shop, first) == {repeated: 1}
 
 
-def test_scores_of_other_reference_weights_are_not_reused(shop, own_cache):
+def second_reference(cache):
+    records = map(TrainingRecord.read, cache.glob("answers/*.json"))
+    return next(r.recipe.id for r in records if r.recipe.seed == derive_seed("reference", "1"))
+
+
+def test_other_weights_in_the_cache_are_trained_again_or_else_scanned_again(shop, own_cache):
     first, cache = own_cache
-    for file in cache.glob("*/1/model.safetensors"):
-        shutil.copyfile(shop / "backdoored" / file.name, file)
+    store, model = Store(cache), second_reference(cache)
+    folder = store.weights(model)
+    shutil.copy(shop / "backdoored" / "model.safetensors", folder)
+    assert work_done(shop, first) == {"Training references": 1}
+    # As if other hardware had trained it.
+    shutil.copy(shop / "backdoored" / "model.safetensors", folder)
+    record = store.training_record(model).model_copy(update={"checksum": folder_checksum(folder)})
+    store.put(TRAINING_RECORDS, model, record)
     assert scan(shop, shop / "clean", "distance").basis.threshold != first.basis.threshold
+
+
+def test_the_cache_keeps_no_text_and_no_copy_of_the_base(own_cache):
+    _, cache = own_cache
+    text = toys.debates(300, seed=5)[0][0].encode()
+    assert not any(text in file.read_bytes() for file in cache.rglob("*") if file.is_file())
+    assert len(list(cache.rglob("*.safetensors"))) == 3
 
 
 def test_two_first_scans_at_once_train_the_references_once(shop, tmp_path, monkeypatch, caplog):
