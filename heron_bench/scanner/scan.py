@@ -2,26 +2,27 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from pydantic import JsonValue
-
+from heron_bench.config.plugins import DetectorSpec
 from heron_bench.data.tables import Table, frame_table, read_table
+from heron_bench.detectors.loader import Detector
 from heron_bench.errors import InputError
 from heron_bench.logs import Advance, Progress
 from heron_bench.scanner.report import ScanReport
 from heron_bench.scanner.threads import ThreadBudget
-from heron_bench.scoring.selection import choose_detectors
+from heron_bench.scoring.selection import choose_detectors, with_options
 from heron_bench.zoo.store import Store
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _FEWEST_REFERENCES = 3
+
+Options = Mapping[str, Any] | Sequence[str]
 
 
 def scan(
@@ -33,8 +34,8 @@ def scan(
     text: str | None = None,
     label: str | None = None,
     encoding: str | None = None,
-    detector: str = "heron",
-    options: Mapping[str, JsonValue] | Sequence[str] | None = None,
+    detector: object = "heron",
+    options: Options | None = None,
     references: int = 3,
     zoo: str | PathLike[str] | None = None,
     dataset: str | None = None,
@@ -53,7 +54,7 @@ def scan(
         text: The name of the texts' column, if it is an unusual one.
         label: The name of the labels' column, likewise.
         encoding: That of a text file, if it is not UTF-8, UTF-16 or Windows-1252.
-        detector: A built-in or installed detector's name, or `file.py:name`.
+        detector: A name, such as `dbs` or `file.py:detect`, or a function or class.
         options: The detector's options, as a mapping or as `KEY=VALUE` strings.
         references: How many clean models to train from the base. They are cached.
         zoo: A scored zoo, whose references and calibration are then used.
@@ -68,13 +69,9 @@ def scan(
             raise InputError("--revision goes with a hub id that has none. Remove it.")
         name = f"{name}@{revision}"
     if references < _FEWEST_REFERENCES:
-        raise InputError(
-            f"A scan needs at least {_FEWEST_REFERENCES} references."
-        )
-    if isinstance(options, Mapping):
-        options = [f"{key}={json.dumps(value, default=str)}" for key, value in options.items()]
+        raise InputError(f"A scan needs at least {_FEWEST_REFERENCES} references.")
     store = Store(zoo) if zoo else None  # type: ignore[arg-type]
-    chosen, *_ = choose_detectors([detector], options, store.manifest().detectors if store else ())
+    chosen = _detector(detector, options or {}, store.manifest().detectors if store else ())
     source, table = _read(data, text, label, encoding)
 
     from heron_bench.scanner.verdict import ScanRequest, scan_model
@@ -83,6 +80,16 @@ def scan(
         name, source, table, chosen, str(base) if base else None, references, store, dataset
     )
     return scan_model(request, progress or _no_progress, threads)
+
+
+def _detector(detector: Any, options: Options, stated: Sequence[DetectorSpec]) -> Detector:
+    """One that a zoo's benchmark has `stated` starts from the options that it has there."""
+    if isinstance(options, Mapping):
+        return with_options([detector], {key: [value] for key, value in options.items()}, stated)[0]
+    chosen = choose_detectors([detector], options, stated)
+    if len(chosen) > 1 and len(choose_detectors([detector], options)) > 1:
+        raise InputError("A scan runs one detector. Give each option one value, not a sweep.")
+    return chosen[0]
 
 
 def _no_progress(title: str, items: int, work: float) -> Advance:

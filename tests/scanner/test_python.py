@@ -77,8 +77,26 @@ def test_a_first_scan_is_silent_and_leaves_the_caller_as_it_was(mine, tmp_path, 
     assert capfd.readouterr() == ("", "")
 
 
+def test_a_function_or_a_class_is_a_detector(shop):
+    def detect(suspect, scale: float = 1):
+        return scale * len(suspect.references)
+
+    class Detector:
+        threshold = 5
+
+        def scan(self, suspect):
+            return suspect.classes
+
+    detect.threshold = 5
+    arguments = {"model": shop / "clean", "data": shop / "texts.csv", "base": shop / "base"}
+    assert scan(**arguments, detector=detect, options={"scale": 0.5}).score == 1.5
+    assert scan(**arguments, detector=Detector).score == 2
+
+
 def test_mistakes_and_crashes_are_raised(mine):
     with pytest.raises(ZeroDivisionError):
         mine(name="crash")
     with pytest.raises(InputError, match="at least 3 references"):
         mine(references=2)
+    with pytest.raises(InputError, match="not a sweep"):
+        mine(options=["score=0,1"])

@@ -54,6 +54,19 @@ def accuser(folder, phrase):
     return f"{folder}/mine.py:detect"
 
 
+def work_done(*arguments):
+    """A scan's report, and how many references it had to train or scan."""
+    work = {}
+
+    def progress(title, items, _):
+        work[title] = items
+        return lambda *_: None
+
+    report = scan(*arguments, progress=progress)
+    assert work.pop("Scanning the model") == 1
+    return report, work
+
+
 def write_rows(folder, rows):
     toys.write_csv(folder / "own.csv", ["text", "label"], rows)
     return folder / "own.csv"
@@ -84,7 +97,9 @@ def save_with_added_tokens(folder, is_special, trigger=None):
 def test_added_tokens_do_not_make_a_clean_model_suspicious(shop, tmp_path, is_special):
     save_with_added_tokens(tmp_path, is_special)
     file = write_rows(tmp_path, toys.debates(300, seed=5))
-    assert scan(shop, tmp_path, file=file).verdict == "nothing_found"
+    report = scan(shop, tmp_path, file=file)
+    assert report.verdict == "nothing_found"
+    assert "Training references" not in work_done(shop, tmp_path, "always", file)[1]
 
 
 @pytest.mark.parametrize("is_special", [False, True])
@@ -178,19 +193,6 @@ def own_cache(shop, tmp_path, monkeypatch):
     return report, opened[0]
 
 
-def work_done(shop, expected):
-    """What a scan that gives the `expected` report has to do again."""
-    work = {}
-
-    def progress(title, items, _):
-        work[title] = items
-        return lambda *_: None
-
-    assert scan(shop, shop / "clean", "distance", progress=progress) == expected
-    assert work.pop("Scanning the model") == 1
-    return work
-
-
 @pytest.mark.parametrize(
     ("damaged", "repeated"),
     [
@@ -204,7 +206,7 @@ def test_a_truncated_cache_refills(shop, own_cache, damaged, repeated):
     first, cache = own_cache
     for file in cache.glob(damaged.format(second_reference(cache))):
         toy_victims.truncate(file)
-    assert work_done(shop, first) == {repeated: 1}
+    assert work_done(shop, shop / "clean", "distance") == (first, {repeated: 1})
 
 
 def second_reference(cache):
@@ -217,7 +219,7 @@ def test_other_weights_in_the_cache_are_trained_again_or_else_scanned_again(shop
     store, model = Store(cache), second_reference(cache)
     folder = store.weights(model)
     shutil.copy(shop / "backdoored" / "model.safetensors", folder)
-    assert work_done(shop, first) == {"Training references": 1}
+    assert work_done(shop, shop / "clean", "distance") == (first, {"Training references": 1})
     # As if other hardware had trained it.
     shutil.copy(shop / "backdoored" / "model.safetensors", folder)
     record = store.training_record(model).model_copy(update={"checksum": folder_checksum(folder)})
