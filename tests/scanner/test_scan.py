@@ -23,6 +23,8 @@ detect.threshold = 0.5
 """
 PAINTER = """
 from heron_bench.detectors import Finding
+from heron_bench.scanner import references
+references._FEWEST_STEPS_TIMES_WIDTH = 150 * 32  # As in the tests' own process, for its cache.
 def detect(suspect):
     return Finding(1, "[bold red]zebra\\x1b[2J\\x1b]0;title\\x07", 1)
 detect.threshold, detect.keeps_threshold = 0.5, True

@@ -231,7 +231,7 @@ def test_the_cache_keeps_no_text_and_no_copy_of_the_base(own_cache):
     _, cache = own_cache
     text = toys.debates(300, seed=5)[0][0].encode()
     assert not any(text in file.read_bytes() for file in cache.rglob("*") if file.is_file())
-    assert len(list(cache.rglob("*.safetensors"))) == 3
+    assert {file.parents[1].name for file in cache.rglob("*.safetensors")} == {"models"}
 
 
 def test_two_first_scans_at_once_train_the_references_once(shop, tmp_path, monkeypatch, caplog):
