@@ -193,6 +193,8 @@ class _Walk:
         if torch and isinstance(value, torch.Tensor):
             if not value.is_leaf:
                 self.uncopyable.append(value)
+            if value.is_meta:
+                return [str(value.dtype), tuple(value.shape)]
             flat = value.detach().to_dense().cpu().contiguous().flatten()
             content = xxh3_128_hexdigest(flat.view(torch.uint8).numpy())
             return [str(value.dtype), tuple(value.shape), content]

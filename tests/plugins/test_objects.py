@@ -139,6 +139,7 @@ def test_weights_and_decorated_functions_count():
     assert before == version(make(pickle.loads(pickle.dumps(layer)), 0)) != version(make(layer, 1))
     layer.weight.data[0, 0] += 1
     assert version(make(layer, 0)) != before
+    assert version(make(layer.to("meta"), 0)) != before
 
 
 def test_names_options_and_thresholds():
