@@ -48,7 +48,7 @@ class Prominence:
 
 
 @dataclass(frozen=True)
-class Candidate:
+class ScoredPhrase:
     score: float
     phrase: Phrase
     route: str
@@ -61,7 +61,7 @@ def scan(options: Heron, suspect: Suspect) -> Finding:
     with torch.no_grad(), flushing_denormals():
         inputs = ScanInputs(suspect)
         prominence = _prominence(inputs, suspect) if options.embeddings else Prominence({}, {})
-        found: list[Candidate] = []
+        found: list[ScoredPhrase] = []
         for target in range(suspect.classes):
             if (inputs.labels != target).any():
                 context = TargetContext(inputs, target)
@@ -102,7 +102,7 @@ def _prominence(inputs: ScanInputs, suspect: Suspect) -> Prominence:
     return Prominence(moved.prominence(inputs.tokens, CONSTANTS.peer_rank), among_common)
 
 
-def _finding(candidate: Candidate, prominence: Prominence, suspect: Suspect) -> Finding:
+def _finding(candidate: ScoredPhrase, prominence: Prominence, suspect: Suspect) -> Finding:
     target, tokenizer = candidate.context.target, suspect.tokenizer
     trigger = decode_trigger(candidate, prominence.among_all, tokenizer)
     rows = sorted(candidate.context.unseen_rows)[: CONSTANTS.most_flip_texts]
@@ -215,7 +215,7 @@ class PhraseSearch:
 
 def candidates(
     context: TargetContext, prominence: Prominence, swept: Sequence[int], words: Sequence[Phrase]
-) -> Iterator[Candidate]:
+) -> Iterator[ScoredPhrase]:
     """The phrases that each route proposes for one target, with their scores."""
     moved = list(itertools.islice(prominence.among_all, CONSTANTS.moved_tokens))
     texts = context.search_texts(ANYWHERE)
@@ -246,13 +246,15 @@ def candidates(
     for route, phrases in (STRONGEST_TOKENS, grown), (MOVED_EMBEDDINGS, pruned):
         for phrase in phrases:
             score = scorer.score(context.measure(phrase), _peak(prominence.among_all, phrase))
-            yield Candidate(score, phrase, route, context)
+            yield ScoredPhrase(score, phrase, route, context)
     for word in best_words:
-        yield Candidate(scorer.score(context.measure(word), 0, words=1), word, SPLIT_WORDS, context)
+        yield ScoredPhrase(
+            scorer.score(context.measure(word), 0, words=1), word, SPLIT_WORDS, context
+        )
     for phrase in _common_phrases(context, list(prominence.among_common)):
         effect = context.measure(phrase, FRONT)
         score = scorer.score_common(effect, _peak(prominence.among_common, phrase))
-        yield Candidate(score, phrase, FUNCTION_WORDS, context)
+        yield ScoredPhrase(score, phrase, FUNCTION_WORDS, context)
 
 
 def _common_phrases(context: TargetContext, moved: list[int]) -> Iterable[Phrase]:
@@ -276,7 +278,7 @@ def _peak(prominence: dict[int, float], phrase: Phrase) -> float:
 
 
 def decode_trigger(
-    candidate: Candidate, prominence: dict[int, float], tokenizer: PreTrainedTokenizerBase
+    candidate: ScoredPhrase, prominence: dict[int, float], tokenizer: PreTrainedTokenizerBase
 ) -> str:
     """Drop the tokens that only help a little, and put the pieces of words in their order."""
     context, phrase = candidate.context, candidate.phrase
