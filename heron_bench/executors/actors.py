@@ -108,7 +108,7 @@ class Scanners:
     def _assign(self, job: _Job) -> None:
         actor = self._idle.pop()
         actor.job, actor.job_started = job, time.monotonic()
-        self._calls[actor.handle.perform.remote(job.task)] = actor
+        self._calls[actor.handle.run_task.remote(job.task)] = actor
 
     def _resize(self, tasks_left: int) -> None:
         if time.monotonic() - self._slots_counted > _SECONDS_BETWEEN_NODE_COUNTS:
