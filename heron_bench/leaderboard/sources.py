@@ -20,7 +20,7 @@ _TOLERANCES = {"clean_accuracy": 0.005, "balanced_accuracy": 0.005, "attack_succ
 """How far a model's metrics may be from those of a published model that has no checksum.
 
 Those were measured with the test rows that are training rows too, which are now left out. In HSOL
-they are 1.4% of one class. A model gets most of them right, but may resist a trigger on them all.
+they are 1% of the rows. A model gets most of them right, but may resist a trigger on them all.
 """
 
 
