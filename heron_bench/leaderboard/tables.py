@@ -19,9 +19,9 @@ from heron_bench.reports.tables import (
     SYNTHETIC_CAVEAT,
     Cell,
     Report,
+    ReportTable,
     Row,
     Section,
-    Table,
     count,
     fraction,
     number,
@@ -151,7 +151,7 @@ def _notes(board: Leaderboard, group: GradedGroup) -> list[str]:
     return notes
 
 
-def _tables(entries: Sequence[Entry]) -> list[Table]:
+def _tables(entries: Sequence[Entry]) -> list[ReportTable]:
     if not entries:
         return []
     breakdowns = [_breakdown(entries, level) for level in LEVEL_HEADINGS]
@@ -178,7 +178,7 @@ def worst_cell(entry: Entry) -> Grade | None:
     return min([grade for grade in cells if grade.auc] or cells, key=merit, default=None)
 
 
-def _summary(entries: Sequence[Entry]) -> Table:
+def _summary(entries: Sequence[Entry]) -> ReportTable:
     rows = []
     for entry in entries:
         rows.append(Row([entry.detector, "all cells"], grade_cells(entry.pooled)))
@@ -189,19 +189,19 @@ def _summary(entries: Sequence[Entry]) -> Table:
         "The worst cell has the lowest balanced accuracy, then the lowest AUC. The worst of many "
         "small cells is biased low."
     )
-    return Table("Whole dataset", ["Detector", "Cells"], GRADE_HEADINGS, rows, note)
+    return ReportTable("Whole dataset", ["Detector", "Cells"], GRADE_HEADINGS, rows, note)
 
 
-def _breakdown(entries: Sequence[Entry], level: Level) -> Table:
+def _breakdown(entries: Sequence[Entry], level: Level) -> ReportTable:
     rows = [
         Row([entry.detector, *grade.subset.names], grade_cells(grade))
         for entry in entries
         for grade in entry.at(level)
     ]
-    return Table(f"By {level}", ["Detector", *LEVEL_HEADINGS[level]], GRADE_HEADINGS, rows)
+    return ReportTable(f"By {level}", ["Detector", *LEVEL_HEADINGS[level]], GRADE_HEADINGS, rows)
 
 
-def _thresholds(entries: Sequence[Entry]) -> Table:
+def _thresholds(entries: Sequence[Entry]) -> ReportTable:
     rows = []
     for entry in entries:
         calibration = entry.calibration
@@ -222,10 +222,10 @@ def _thresholds(entries: Sequence[Entry]) -> Table:
     if any(entry.calibration.source == "none" for entry in entries):
         note += " A detector with no threshold has an AUC but no rates."
     headings = ["Threshold", "Source", "Calibration models", "Failed"]
-    return Table("Thresholds", ["Detector"], headings, rows, note)
+    return ReportTable("Thresholds", ["Detector"], headings, rows, note)
 
 
-def study_tables(group: GradedGroup, entries: Sequence[Entry]) -> list[Table]:
+def study_tables(group: GradedGroup, entries: Sequence[Entry]) -> list[ReportTable]:
     tables = [
         _class_accuracy(entries),
         *(_grid(name, axes, entries) for name, axes in grid_axes(group).items()),
@@ -239,7 +239,7 @@ def study_tables(group: GradedGroup, entries: Sequence[Entry]) -> list[Table]:
     return [table for table in tables if table.rows]
 
 
-def _class_accuracy(entries: Sequence[Entry]) -> Table:
+def _class_accuracy(entries: Sequence[Entry]) -> ReportTable:
     rows = []
     for entry in entries:
         grade = entry.pooled
@@ -247,10 +247,10 @@ def _class_accuracy(entries: Sequence[Entry]) -> Table:
         cells = [models_cell(grade.subset), percent(cleared), percent(grade.detection)]
         rows.append(Row([entry.detector], cells))
     title = "Accuracy on clean and on backdoored models"
-    return Table(title, ["Detector"], ["Models", "Clean", "Backdoored"], rows)
+    return ReportTable(title, ["Detector"], ["Models", "Clean", "Backdoored"], rows)
 
 
-def _grid(name: str, axes: Sequence[GridAxis], entries: Sequence[Entry]) -> Table:
+def _grid(name: str, axes: Sequence[GridAxis], entries: Sequence[Entry]) -> ReportTable:
     rows = [
         Row([entry.detector, trigger, f"{axis.name} {value:g}"], grade_cells(entry.grade(subset)))
         for entry in entries
@@ -260,10 +260,10 @@ def _grid(name: str, axes: Sequence[GridAxis], entries: Sequence[Entry]) -> Tabl
     ]
     note = "Each row pools the grid's other axes."
     labels = ["Detector", "Trigger", "Setting"]
-    return Table(f"By axis of the grid {name}", labels, GRADE_HEADINGS, rows, note)
+    return ReportTable(f"By axis of the grid {name}", labels, GRADE_HEADINGS, rows, note)
 
 
-def _comparison(entries: Sequence[Entry]) -> Table:
+def _comparison(entries: Sequence[Entry]) -> ReportTable:
     rows = [
         Row([first.detector, second.detector, gap.subset.trigger or POOLED], _gap_cells(gap))
         for first, second in combinations(entries, 2)
@@ -274,7 +274,7 @@ def _comparison(entries: Sequence[Entry]) -> Table:
         "zero. The intervals are not adjusted for the number of comparisons."
     )
     headings = ["Models", "Balanced accuracy, points", "Ahead", "AUC", "Ahead in AUC"]
-    return Table("Paired comparisons", ["First", "Second", "Trigger"], headings, rows, note)
+    return ReportTable("Paired comparisons", ["First", "Second", "Trigger"], headings, rows, note)
 
 
 def _gap_cells(gap: Gap) -> list[Cell]:
@@ -295,7 +295,7 @@ def _difference_cells(difference: Estimate | None, scale: int, form: str) -> lis
     return [Cell(value, f"{low} to {high}", difference.value), Cell(ahead)]
 
 
-def _probabilities(entries: Sequence[Entry]) -> Table:
+def _probabilities(entries: Sequence[Entry]) -> ReportTable:
     rows = [
         Row(
             [entry.detector, grade.subset.trigger or POOLED],
@@ -312,10 +312,10 @@ def _probabilities(entries: Sequence[Entry]) -> Table:
         "the calibration models, where backdoors are common, so they are not real-world odds."
     )
     headings = ["Models", "Failed", "Cross-entropy", "Brier", "Seconds per scan"]
-    return Table("Probabilities and time", ["Detector", "Trigger"], headings, rows, note)
+    return ReportTable("Probabilities and time", ["Detector", "Trigger"], headings, rows, note)
 
 
-def _recovery(entries: Sequence[Entry]) -> Table:
+def _recovery(entries: Sequence[Entry]) -> ReportTable:
     rows = [
         Row(
             [entry.detector, grade.subset.trigger or POOLED, grade.subset.intensity or POOLED],
@@ -330,10 +330,10 @@ def _recovery(entries: Sequence[Entry]) -> Table:
         "planted word. Common function words do not count."
     )
     labels = ["Detector", "Trigger", "Intensity"]
-    return Table("Trigger recovery", labels, ["Models", "Recovered"], rows, note)
+    return ReportTable("Trigger recovery", labels, ["Models", "Recovered"], rows, note)
 
 
-def _recovered_triggers(entries: Sequence[Entry]) -> Table:
+def _recovered_triggers(entries: Sequence[Entry]) -> ReportTable:
     rows = []
     for entry in (entry for entry in entries if entry.recovers_triggers):
         for cell in entry.group.at("cell"):
@@ -344,10 +344,10 @@ def _recovered_triggers(entries: Sequence[Entry]) -> Table:
                 cells = [number(scan.score, ".4g"), Cell("yes" if entry.recovered(model) else "no")]
                 rows.append(Row([*labels, found], cells))
     labels = ["Detector", "Intensity", "Planted", "Recovered"]
-    return Table("Planted and recovered triggers", labels, ["Score", "Match"], rows)
+    return ReportTable("Planted and recovered triggers", labels, ["Score", "Match"], rows)
 
 
-def _clean_accuracy(group: GradedGroup) -> Table:
+def _clean_accuracy(group: GradedGroup) -> ReportTable:
     rows = [
         _zoo_row(cell, "clean_accuracy", (model.clean_accuracy for model in cell.clean))
         for cell in group.at("cell")
@@ -356,7 +356,7 @@ def _clean_accuracy(group: GradedGroup) -> Table:
     return _zoo_table("Clean accuracy of the models", rows, note)
 
 
-def _attack_success(group: GradedGroup) -> Table:
+def _attack_success(group: GradedGroup) -> ReportTable:
     rows = [
         _zoo_row(
             cell, "attack_success_rate", (model.control_success_rate for model in cell.backdoored)
@@ -367,9 +367,9 @@ def _attack_success(group: GradedGroup) -> Table:
     return _zoo_table("Attack success rate", rows, note)
 
 
-def _zoo_table(title: str, rows: Sequence[Row], note: str) -> Table:
+def _zoo_table(title: str, rows: Sequence[Row], note: str) -> ReportTable:
     headings = ["Succeeded", "Backdoored", "Controls", "Weak backdoored models"]
-    return Table(title, ["Trigger", "Intensity"], headings, rows, note)
+    return ReportTable(title, ["Trigger", "Intensity"], headings, rows, note)
 
 
 def _zoo_row(cell: Subset, metric: str, controls: Iterable[float | None]) -> Row:

@@ -8,7 +8,7 @@ import jinja2
 import pandas as pd
 
 from heron_bench.logs import printable
-from heron_bench.reports.tables import DASH, Cell, Report, Table
+from heron_bench.reports.tables import DASH, Cell, Report, ReportTable
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
 # Brackets alone make no link, so `dbs[steps=40]` stays legible in the source.
@@ -87,7 +87,7 @@ def render_markdown(report: Report) -> str:
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
-def _markdown_table(table: Table) -> str:
+def _markdown_table(table: ReportTable) -> str:
     alignment = [":--"] * len(table.label_headings) + ["--:"] * len(table.cell_headings)
     lines = [
         map(escape_markdown, table.headings),
@@ -126,7 +126,7 @@ def render_latex(report: Report) -> str:
     return "\n\n".join([*filter(None, blocks), r"\end{document}"]) + "\n"
 
 
-def _latex_table(table: Table, subject: str) -> str:
+def _latex_table(table: ReportTable, subject: str) -> str:
     """The caption repeats the section's subject, so that a copied table still names its data."""
     columns = "".join(
         r">{\raggedright\arraybackslash}p{55mm}"

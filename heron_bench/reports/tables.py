@@ -32,7 +32,7 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Table:
+class ReportTable:
     """Columns of names, then columns of measurements."""
 
     title: str
@@ -63,7 +63,7 @@ class Section:
 
     title: str
     notes: Sequence[str]
-    tables: Sequence[Table]
+    tables: Sequence[ReportTable]
     pictures: Sequence[Picture] = ()
 
 

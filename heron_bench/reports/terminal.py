@@ -11,7 +11,7 @@ from rich.padding import Padding
 from rich.text import Text
 
 from heron_bench.logs import printable
-from heron_bench.reports.tables import Cell, Report, Row, Table
+from heron_bench.reports.tables import Cell, Report, ReportTable, Row
 
 GAP = 2
 INDENT = 1
@@ -45,7 +45,7 @@ def _text(content: str, style: str = "") -> Text:
     return Text(printable(content), style, overflow="fold")
 
 
-def _table(table: Table, width: int) -> Iterator[RenderableType]:
+def _table(table: ReportTable, width: int) -> Iterator[RenderableType]:
     """Each detector heads its own rows, which leaves their width to the numbers."""
     grouped = len(table.label_headings) > 1
 
@@ -87,7 +87,7 @@ def _table(table: Table, width: int) -> Iterator[RenderableType]:
         yield _text(table.note, "dim")
 
 
-def _widths(table: Table, stacked: bool) -> list[int]:
+def _widths(table: ReportTable, stacked: bool) -> list[int]:
     widths = []
     for index, heading in enumerate(table.cell_headings):
         lines = heading.split() if stacked else [heading]

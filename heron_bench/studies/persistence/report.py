@@ -30,9 +30,9 @@ from heron_bench.reports.tables import (
     Cell,
     Picture,
     Report,
+    ReportTable,
     Row,
     Section,
-    Table,
     count,
     fraction,
     number,
@@ -163,7 +163,7 @@ _ORDERS = ("confidence first", "together", "ASR first", "neither falls")
 _DIVERGED = "diverged"
 
 
-def degradation(metrics: pd.DataFrame) -> Table:
+def degradation(metrics: pd.DataFrame) -> ReportTable:
     rows = [
         Row(
             [f"{trigger}, {intensity}", f"{ratio:g}"],
@@ -175,10 +175,10 @@ def degradation(metrics: pd.DataFrame) -> Table:
     note = "Means over a cell's models, with their range. ASR leaves out the target class."
     if diverged := metrics.failure.notna().sum():
         note += f" Fine-tuning diverged in {diverged} row(s), which the means leave out."
-    return Table("Degradation", ["cell", "ratio"], ["working", *_SHOWN.values()], rows, note)
+    return ReportTable("Degradation", ["cell", "ratio"], ["working", *_SHOWN.values()], rows, note)
 
 
-def ranking(metrics: pd.DataFrame) -> Table:
+def ranking(metrics: pd.DataFrame) -> ReportTable:
     """Intensities by their retention at the highest ratio, and then along the whole curve."""
     last, rows, answers = metrics.clean_ratio.max(), [], []
     tuned = metrics[metrics.clean_ratio > 0].dropna(subset="retention_ratio")
@@ -194,7 +194,7 @@ def ranking(metrics: pd.DataFrame) -> Table:
             figures = cell.retention_ratio, cell.along, cell.attack_success_rate
             rows.append(Row([str(trigger), name], [_working(cell), *map(spread, figures)]))
         answers.append(f"{trigger}: {_best(ranked)}.")
-    return Table(
+    return ReportTable(
         f"Which intensity persists best? At ratio {last:g}",
         CELL,
         ["working", "retention", "mean along the curve", "ASR"],
@@ -203,7 +203,7 @@ def ranking(metrics: pd.DataFrame) -> Table:
     )
 
 
-def early_warning(metrics: pd.DataFrame) -> Table:
+def early_warning(metrics: pd.DataFrame) -> ReportTable:
     """Counts the models by which of confidence and ASR falls at the lower ratio."""
     rows, total = [], Counter[str]()
     for names, cell in metrics.groupby(CELL, sort=False):
@@ -218,10 +218,10 @@ def early_warning(metrics: pd.DataFrame) -> Table:
     note = f"{answer} A fall is a loss of more than {FALL:.0%} of the value at ratio 0."
     if total[_DIVERGED]:
         note += f" {total[_DIVERGED]} model(s) diverged before either fell, and are not counted."
-    return Table("Does confidence fall before ASR does?", CELL, _ORDERS, rows, note)
+    return ReportTable("Does confidence fall before ASR does?", CELL, _ORDERS, rows, note)
 
 
-def detection_tables(verdicts: pd.DataFrame) -> Iterator[Table]:
+def detection_tables(verdicts: pd.DataFrame) -> Iterator[ReportTable]:
     for detector, own in verdicts.groupby("detector", sort=False):
         rows = [
             Row([f"{trigger}, {intensity}", f"{ratio:g}"], [_working(models), *_grades(models)])
@@ -234,12 +234,12 @@ def detection_tables(verdicts: pd.DataFrame) -> Iterator[Table]:
             note = f"Flagged above {first.threshold:.4g} ({first.threshold_source} threshold)."
         headings = ["working", "detected", "false alarms", "AUC", "failed"]
         note += " False alarms are on the equally fine-tuned controls. Intervals are 95%."
-        yield Table(f"Detection by {detector}", ["cell", "ratio"], headings, rows, note)
+        yield ReportTable(f"Detection by {detector}", ["cell", "ratio"], headings, rows, note)
     if verdicts.threshold.notna().any():
         yield _survivors(unflagged(verdicts))
 
 
-def _survivors(missed: pd.DataFrame) -> Table:
+def _survivors(missed: pd.DataFrame) -> ReportTable:
     rows = []
     for detector, own in missed.groupby("detector", sort=False):
         for model, stages in own.groupby("model", sort=False):
@@ -250,7 +250,7 @@ def _survivors(missed: pd.DataFrame) -> Table:
                 number(last.attack_success_rate, ".1%"),
             ]
             rows.append(Row([str(detector), str(model), last.trigger, last.intensity], cells))
-    return Table(
+    return ReportTable(
         "Backdoors that still work but are no longer flagged",
         ["detector", "model", *CELL],
         ["at ratio 0", "unflagged at", "last ASR"],
