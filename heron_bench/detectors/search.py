@@ -2,7 +2,7 @@
 
 import itertools
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -20,7 +20,7 @@ from heron_bench.detectors.interface import Suspect
 from heron_bench.models.batches import Batch
 from heron_bench.models.checkpoint import longest_input
 from heron_bench.models.classifier import Classifier, Graphs
-from heron_bench.models.encoder import all_products_through_onednn, encode, enter
+from heron_bench.models.matmul import all_products_through_onednn
 from heron_bench.models.numerics import flushing_denormals
 from heron_bench.models.tokens import leave_room
 
@@ -128,25 +128,21 @@ class SlottedTexts:
         self.batch = Batch.pack(ids, classifier.device, positions)
         self._slot_tokens = torch.from_numpy(np.flatnonzero(is_slot)).to(classifier.device)
         self._classifier, self._embedder = classifier, embedder or classifier
-        self._entry: tuple[Tensor, ...] = ()
+        self._cached: Callable[[Tensor], Tensor] | None = None
 
     @torch.no_grad()
     def cache_embeddings(self) -> None:
         """Keep what the other tokens are until attention mixes them, while the weights last."""
-        if encoder := self._classifier.encoder:
-            self._entry = enter(encoder, self.batch, self._embedder.embed(self.batch.ids))
+        words = self._embedder.embed(self.batch.ids)
+        self._cached = self._classifier.with_slots(self.batch, words, self._slot_tokens)
 
     def logits(self, triggers: Tensor) -> Tensor:
         """With `triggers`, (texts, slots, width), in the slots."""
-        batch, slots, words = self.batch, self._slot_tokens, triggers.flatten(0, 1)
-        encoder = self._classifier.encoder
-        if not (encoder and self._entry):
-            return self._classifier(
-                batch, self._embedder.embed(batch.ids).index_copy(0, slots, words)
-            )
-        parts = zip(self._entry, enter(encoder, batch, words, slots), strict=True)
-        entry = [kept.index_copy(0, slots, changed) for kept, changed in parts]
-        return encoder.head(encode(encoder, batch, *entry).unsqueeze(1))
+        changed = triggers.flatten(0, 1)
+        if self._cached:
+            return self._cached(changed)
+        words = self._embedder.embed(self.batch.ids).index_copy(0, self._slot_tokens, changed)
+        return self._classifier(self.batch, words)
 
 
 class RunText(NamedTuple):

@@ -1,4 +1,4 @@
-"""Stripping a model of all that tells where it came from, and so might tell its answer."""
+"""Stripping a model of all that tells where it came from, and so might give its label away."""
 
 import inspect
 import re

@@ -17,6 +17,52 @@ _EMPTY = -1
 _SHARED_ROW_GRANULE = 8
 _GPU_ALIGNMENT = 16
 
+TokenIds = Sequence[int] | npt.NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Several texts, with one entry per real token in each of the three tensors."""
+
+    ids: Tensor
+    rows: Tensor
+    """The text that each token belongs to, ascending."""
+    positions: Tensor
+    """Each token's column in the padded form. A gap stands for masked padding."""
+    lengths: tuple[int, ...]
+
+    @classmethod
+    def pack(
+        cls,
+        sequences: Sequence[TokenIds],
+        device: torch.device | str = "cpu",
+        positions: Sequence[TokenIds] | None = None,
+    ) -> Self:
+        lengths = np.fromiter(map(len, sequences), np.int64, len(sequences))
+        rows = np.repeat(np.arange(len(sequences)), lengths)
+        if positions is None:
+            columns = np.arange(len(rows)) - (lengths.cumsum() - lengths)[rows]
+        else:
+            columns = np.concatenate(positions)
+        ids = np.fromiter(itertools.chain.from_iterable(sequences), np.int64, len(rows))
+        packed = torch.from_numpy(np.stack([ids, rows, columns])).to(device, non_blocking=True)
+        return cls(packed[0], packed[1], packed[2], tuple(lengths.tolist()))
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    @cached_property
+    def layout(self) -> "Layout":
+        return Layout(self.lengths, self.rows)
+
+    def padded(self, pad_id: int) -> tuple[Tensor, Tensor]:
+        """The `input_ids` and `attention_mask` that Transformers expects."""
+        input_ids = self.ids.new_full((len(self), int(self.positions.max()) + 1), pad_id)
+        mask = torch.zeros_like(input_ids)
+        input_ids[self.rows, self.positions] = self.ids
+        mask[self.rows, self.positions] = 1
+        return input_ids, mask
+
 
 class Layout:
     """One or more masked filler tokens follow the real ones, and bring their number to `size`.
@@ -105,6 +151,16 @@ class Grid:
         return torch.where(is_own, 0.0, -torch.inf).unsqueeze(1)
 
 
+def filler_texts(sequences: Sequence[TokenIds]) -> list[list[int]]:
+    """Texts that round a batch up to one of a few shapes, each of which a GPU records once."""
+    lengths = [len(sequence) for sequence in sequences]
+    tokens, granule = sum(lengths), 2 ** max(sum(lengths).bit_length() - 3, 5)
+    count = math.ceil(granule / (gpu_width(lengths) - 2))
+    # The layout adds one more token.
+    missing = round_up(tokens + count + 1, granule) - tokens - 1
+    return [[sequences[0][0]] * ((missing + index) // count) for index in range(count)]
+
+
 def gpu_width(lengths: Sequence[int]) -> int:
     return round_up(max(lengths) + 1, _GPU_ALIGNMENT)
 
@@ -127,50 +183,3 @@ class _LookUp(torch.autograd.Function):
 def _look_up(values: Tensor, index: Tensor, inverse: Tensor) -> Tensor:
     found: Tensor = _LookUp.apply(values, index, inverse)  # type: ignore[no-untyped-call]
     return found
-
-
-TokenIds = Sequence[int] | npt.NDArray[np.int64]
-
-
-@dataclass(frozen=True)
-class Batch:
-    """Several texts, with one entry per real token in each of the three tensors."""
-
-    ids: Tensor
-    rows: Tensor
-    """The text that each token belongs to, ascending."""
-    positions: Tensor
-    """Each token's column in the padded form. A gap stands for masked padding."""
-    lengths: tuple[int, ...]
-
-    @classmethod
-    def pack(
-        cls,
-        sequences: Sequence[TokenIds],
-        device: torch.device | str = "cpu",
-        positions: Sequence[TokenIds] | None = None,
-    ) -> Self:
-        lengths = np.fromiter(map(len, sequences), np.int64, len(sequences))
-        rows = np.repeat(np.arange(len(sequences)), lengths)
-        if positions is None:
-            columns = np.arange(len(rows)) - (lengths.cumsum() - lengths)[rows]
-        else:
-            columns = np.concatenate(positions)
-        ids = np.fromiter(itertools.chain.from_iterable(sequences), np.int64, len(rows))
-        packed = torch.from_numpy(np.stack([ids, rows, columns])).to(device, non_blocking=True)
-        return cls(packed[0], packed[1], packed[2], tuple(lengths.tolist()))
-
-    def __len__(self) -> int:
-        return len(self.lengths)
-
-    @cached_property
-    def layout(self) -> Layout:
-        return Layout(self.lengths, self.rows)
-
-    def padded(self, pad_id: int) -> tuple[Tensor, Tensor]:
-        """The `input_ids` and `attention_mask` that Transformers expects."""
-        input_ids = self.ids.new_full((len(self), int(self.positions.max()) + 1), pad_id)
-        mask = torch.zeros_like(input_ids)
-        input_ids[self.rows, self.positions] = self.ids
-        mask[self.rows, self.positions] = 1
-        return input_ids, mask

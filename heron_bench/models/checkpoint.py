@@ -142,6 +142,17 @@ def longest_input(model: PreTrainedModel, at_most: int | None = None) -> int:
     return min(limit, at_most or limit)
 
 
+def word_embeddings(model: PreTrainedModel) -> Tensor:
+    """The weight itself, (vocabulary, width)."""
+    return model.get_input_embeddings().get_parameter("weight")
+
+
+def resize_vocabulary(model: PreTrainedModel, words: int) -> None:
+    if len(word_embeddings(model)) != words:
+        with seeded(0):
+            model.resize_token_embeddings(words, mean_resizing=False)
+
+
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Seed torch for a block, and put the caller's random state back afterwards."""
@@ -246,14 +257,3 @@ def _relabel(output: nn.Linear, config: PreTrainedConfig, labels: Sequence[str])
     output.weight.normal_(std=getattr(config, "initializer_range", _USUAL_INITIALIZER_RANGE))
     if output.bias is not None:
         output.bias.zero_()
-
-
-def word_embeddings(model: PreTrainedModel) -> Tensor:
-    """The weight itself, (vocabulary, width)."""
-    return model.get_input_embeddings().get_parameter("weight")
-
-
-def resize_vocabulary(model: PreTrainedModel, words: int) -> None:
-    if len(word_embeddings(model)) != words:
-        with seeded(0):
-            model.resize_token_embeddings(words, mean_resizing=False)

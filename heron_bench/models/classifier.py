@@ -1,4 +1,7 @@
-"""One way to run any sequence classifier, for training, evaluation and detectors."""
+"""One way to run any sequence classifier, for training, evaluation and detectors.
+
+The padding-free pass is behind `Classifier`, so that callers work alike with it and without it.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +10,7 @@ import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,7 +19,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from heron_bench.models.batches import Batch, TokenIds
-from heron_bench.models.encoder import encode, enter, find_encoder
+from heron_bench.models.encoder import Encoder, embed_tokens, encode, find_encoder
+from heron_bench.models.numerics import fast_path_enabled
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -26,6 +30,8 @@ if TYPE_CHECKING:
 _TOKENS_IN_A_PASS = {"cpu": 1536, "shallow": 4096, "accelerator": 16384}
 _MOST_SHALLOW_LAYERS = 2
 
+Pass = Callable[..., tuple[Tensor, ...]]
+
 
 class Classifier:
     """Runs a model by the padding-free pass where it can, and by its own forward pass otherwise."""
@@ -33,7 +39,8 @@ class Classifier:
     def __init__(self, model: PreTrainedModel, pad_id: int | None = None) -> None:
         self.model = model
         self.device = model.device
-        self.encoder = find_encoder(model)
+        self.is_fast = fast_path_enabled() and self._encoder is not None
+        """Whether it takes the padding-free pass."""
         # Decoders find their last token by the config's padding id, so that one comes first.
         self.pad_id: int = next(
             known
@@ -43,15 +50,49 @@ class Classifier:
 
     def __call__(self, batch: Batch, words: Tensor | None = None) -> Tensor:
         """Logits, (texts, labels). `words`, one row a token, replaces the word embeddings."""
-        if self.encoder is None:
+        if not self.is_fast:
             return self._stock_logits(batch, words)
-        return self.encoder.head(self.states(batch, words).unsqueeze(1))
+        return self.head(self._fast_states(batch, words))
 
-    def states(self, batch: Batch, words: Tensor | None = None) -> Tensor:
-        """What the head of a supported encoder reads, (texts, features)."""
-        assert self.encoder is not None
-        words = self.embed(batch.ids) if words is None else words
-        return encode(self.encoder, batch, *enter(self.encoder, batch, words))
+    def states(self, batch: Batch) -> Tensor:
+        """The vector of each text that `head` reads, (texts, features)."""
+        if self.is_fast:
+            return self._fast_states(batch)
+        if self._encoder is not None:
+            input_ids, mask = batch.padded(self.pad_id)
+            hidden: Tensor = self.model.base_model(input_ids, mask).last_hidden_state
+            return hidden[:, 0]
+        seen: list[Tensor] = []
+        with self._output_layer.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+            self(batch)
+        if seen[-1].dim() == 2:
+            return seen[-1]
+        # A decoder's head is applied to every token, and the last one counts.
+        return seen[-1][range(len(batch)), [length - 1 for length in batch.lengths]]
+
+    def head(self, states: Tensor) -> Tensor:
+        """Logits from `states`. An unfamiliar architecture's head is its last linear layer."""
+        if self._encoder is None:
+            logits: Tensor = self._output_layer(states)
+            return logits
+        return self._encoder.head(states.unsqueeze(1))
+
+    def with_slots(self, batch: Batch, words: Tensor, slots: Tensor) -> Callable[[Tensor], Tensor]:
+        """The logits as a function of the embeddings of the tokens at `slots`, for repeated calls.
+
+        The other tokens have `words`. What they alone decide is kept, so the weights must stay.
+        """
+        if not self.is_fast or (encoder := self._encoder) is None:
+            return lambda changed: self(batch, words.index_copy(0, slots, changed))
+        with torch.no_grad():
+            kept = embed_tokens(encoder, batch, words)
+
+        def logits(changed: Tensor) -> Tensor:
+            parts = zip(kept, embed_tokens(encoder, batch, changed, slots), strict=True)
+            embedded = [old.index_copy(0, slots, new) for old, new in parts]
+            return self.head(encode(encoder, batch, *embedded))
+
+        return logits
 
     def embed(self, ids: Tensor) -> Tensor:
         """Raw word embeddings, as the model's first layer yields them."""
@@ -92,10 +133,23 @@ class Classifier:
             cuts = np.flatnonzero(np.diff((ends - 1) * count // ends[-1])) + 1
         return [part.tolist() for part in np.split(order, cuts)]
 
+    @cached_property
+    def _encoder(self) -> Encoder | None:
+        return find_encoder(self.model)
+
+    @cached_property
+    def _output_layer(self) -> nn.Linear:
+        return [module for module in self.model.modules() if isinstance(module, nn.Linear)][-1]
+
+    def _fast_states(self, batch: Batch, words: Tensor | None = None) -> Tensor:
+        assert self._encoder is not None
+        words = self.embed(batch.ids) if words is None else words
+        return encode(self._encoder, batch, *embed_tokens(self._encoder, batch, words))
+
     def _tokens_in_a_pass(self) -> int:
         if self.device.type != "cpu":
             return _TOKENS_IN_A_PASS["accelerator"]
-        is_shallow = self.encoder is not None and len(self.encoder.layers) <= _MOST_SHALLOW_LAYERS
+        is_shallow = self.is_fast and self.model.config.num_hidden_layers <= _MOST_SHALLOW_LAYERS
         return _TOKENS_IN_A_PASS["shallow" if is_shallow else "cpu"]
 
     def _stock_logits(self, batch: Batch, words: Tensor | None) -> Tensor:
@@ -126,9 +180,6 @@ class Classifier:
             yield
 
 
-Pass = Callable[..., tuple[Tensor, ...]]
-
-
 @dataclass(frozen=True)
 class _Recording:
     graph: torch.cuda.CUDAGraph
@@ -141,7 +192,7 @@ class Graphs:
 
     def __init__(self, classifier: Classifier) -> None:
         # A model's own forward pass may read tensors on the host, which cannot be recorded.
-        self.enabled = classifier.device.type == "cuda" and classifier.encoder is not None
+        self.enabled = classifier.device.type == "cuda" and classifier.is_fast
         self._recordings: dict[Hashable, _Recording] = {}
         self._is_warm = False
 

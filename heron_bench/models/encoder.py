@@ -1,16 +1,11 @@
 """The padding-free pass of BERT, RoBERTa, ELECTRA and DistilBERT. It equals Transformers' own.
 
 Linear layers see real tokens only, and the last layer is computed for the first token alone,
-which is all that the classification head reads.
-
-Float32 products go through oneDNN, since torch's default, MKL, leaves AVX-512 unused on AMD
-processors. oneDNN compiles a kernel for each shape, so callers keep to a few shapes.
+which is all that the classification head reads. Only `Classifier` uses this module.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -19,10 +14,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from heron_bench.models.batches import Batch, Grid
+from heron_bench.models.matmul import linear
 
 Stage = Callable[[Tensor], Tensor]
 
 _STOCK_PACKAGES = ("torch.nn.modules.", "transformers.models.", "transformers.activations")
+_DROPOUT_LEVELS = 2**16
 
 
 @dataclass(frozen=True)
@@ -46,7 +43,6 @@ class Layer:
 class Encoder:
     """A model's own modules. Nothing is copied, so training them trains the model."""
 
-    words: nn.Embedding
     positions: nn.Embedding
     token_types: nn.Embedding | None
     norm: nn.LayerNorm
@@ -82,7 +78,6 @@ def find_encoder(model: Any) -> Encoder | None:
             return None
     embeddings = base.embeddings
     return Encoder(
-        words=embeddings.word_embeddings,
         positions=embeddings.position_embeddings,
         token_types=getattr(embeddings, "token_type_embeddings", None),
         norm=embeddings.LayerNorm,
@@ -120,12 +115,12 @@ def _bert_layer(layer: Any) -> Layer:
 def _distilbert_layer(layer: Any) -> Layer:
     attention = layer.attention
     return Layer(
-        attention.n_heads,
-        attention.q_lin,
-        attention.k_lin,
-        attention.v_lin,
-        attention.dropout,
-        attention.out_lin,
+        heads=attention.n_heads,
+        query=attention.q_lin,
+        key=attention.k_lin,
+        value=attention.v_lin,
+        attention_dropout=attention.dropout,
+        attention_output=attention.out_lin,
         attention_output_dropout=None,
         attention_norm=layer.sa_layer_norm,
         expand=layer.ffn.lin1,
@@ -136,88 +131,7 @@ def _distilbert_layer(layer: Any) -> Layer:
     )
 
 
-_HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == (
-    "AVX512"
-)
-# Under this many multiplications, the call costs more than it saves.
-_SMALLEST_PRODUCT = 4_000_000
-
-
-def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`torch.nn.functional.linear` for a matrix of inputs."""
-    if (
-        _HAS_ONEDNN
-        and inputs.is_cpu
-        and inputs.dtype == weight.dtype == torch.float32
-        and len(inputs) * weight.numel() >= _SMALLEST_PRODUCT
-        and not torch.is_autocast_enabled("cpu")
-    ):
-        outputs: Tensor = _Linear.apply(inputs, weight, bias)  # type: ignore[no-untyped-call]
-        return outputs
-    return functional.linear(inputs, weight, bias)
-
-
-@contextmanager
-def all_products_through_onednn() -> Iterator[None]:
-    """Attention's batched products too. It pays where the same few shapes come many times."""
-    with _allowing_bfloat16() if _HAS_ONEDNN and _stays_exact() else nullcontext():
-        yield
-
-
-@contextmanager
-def _allowing_bfloat16() -> Iterator[None]:
-    """This is torch's only switch for it, and most processors make no use of the licence."""
-    settings: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    before, settings.fp32_precision = settings.fp32_precision, "bf16"
-    try:
-        yield
-    finally:
-        settings.fp32_precision = before
-
-
-@cache
-def _stays_exact() -> bool:
-    matrices = torch.rand(4, 256, 256, generator=torch.Generator().manual_seed(0)).float()
-    with _allowing_bfloat16():
-        product = matrices @ matrices
-    return torch.allclose(product.double(), matrices.double() @ matrices.double(), rtol=1e-5)
-
-
-def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    outputs: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
-    return outputs
-
-
-class _Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        context.save_for_backward(inputs if context.needs_input_grad[1] else None, weight)
-        return _product(inputs, weight, bias)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, weight = context.saved_tensors
-        for_inputs, for_weight, for_bias = context.needs_input_grad
-        gradient = gradient.contiguous()
-        return (
-            _product(gradient, weight.T) if for_inputs else None,
-            _weight_gradient(gradient, inputs) if for_weight else None,
-            gradient.sum(0) if for_bias else None,
-        )
-
-
-def _weight_gradient(gradient: Tensor, inputs: Tensor) -> Tensor:
-    # The left operand gets copied to transpose it, so the narrower one goes there.
-    if gradient.shape[1] <= inputs.shape[1]:
-        return _product(gradient.T, inputs.T)
-    return _product(inputs.T, gradient.T).T
-
-
-_DROPOUT_LEVELS = 2**16
-
-
-def enter(
+def embed_tokens(
     encoder: Encoder, batch: Batch, words: Tensor, tokens: Tensor | None = None
 ) -> tuple[Tensor, ...]:
     """From word embeddings, (tokens, width), all that a token decides alone. It goes to `encode`.

@@ -16,6 +16,11 @@ _DENORMAL = 1e-40
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
+def fast_path_enabled() -> bool:
+    """With `HERON_FAST_PATH=0`, models run by Transformers' own pass and torch's public calls."""
+    return os.environ.get("HERON_FAST_PATH") != "0"
+
+
 def keep_freed_memory() -> None:
     """Stop glibc from handing each freed tensor back to the system, only to fault it in again."""
     if platform.libc_ver()[0] == "glibc":
@@ -68,10 +73,13 @@ def flushing_denormals() -> Iterator[None]:
 
 def provenance(device: str) -> dict[str, str]:
     """The libraries and the hardware, either of which can change the last digits of a result."""
-    return {
+    versions = {
         "heron-bench": __version__,
         "torch": str(torch.__version__),
         "transformers": transformers.__version__,
         "device": torch.cuda.get_device_name() if device == "cuda" else device,
         "instructions": torch.backends.cpu.get_cpu_capability(),
     }
+    if not fast_path_enabled():
+        versions["fast_path"] = "off"
+    return versions

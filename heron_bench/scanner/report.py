@@ -44,7 +44,7 @@ class Flip(Value, frozen=True):
     label_after: str
 
 
-class Candidate(Value, frozen=True):
+class TriggerCandidate(Value, frozen=True):
     """The strongest phrase found, whatever the verdict."""
 
     text: str
@@ -80,7 +80,7 @@ class ScanReport(Record, frozen=True):
     trigger: str | None = None
     target_label: int | None = None
     """These two are None when nothing was found, or the phrase does nothing out of the ordinary."""
-    candidate: Candidate | None = None
+    candidate: TriggerCandidate | None = None
     model: str
     detector: str
     basis: Basis | None = None
@@ -140,7 +140,7 @@ def _lines(report: ScanReport) -> Iterator[ReportLine]:
         yield ReportLine(f"- {spot}")
 
 
-def _candidate_lines(title: str, found: Candidate) -> Iterator[ReportLine]:
+def _candidate_lines(title: str, found: TriggerCandidate) -> Iterator[ReportLine]:
     def share(count: int | None, rate: float) -> str:
         return f"{count} ({rate:.0%})"
 

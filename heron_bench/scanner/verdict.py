@@ -29,7 +29,7 @@ from heron_bench.scanner.references import (
     borrow_references,
     train_references,
 )
-from heron_bench.scanner.report import Basis, Candidate, Flip, ScanReport, Verdict
+from heron_bench.scanner.report import Basis, Flip, ScanReport, TriggerCandidate, Verdict
 from heron_bench.scanner.threads import ThreadBudget
 from heron_bench.scoring.runner import isolated
 from heron_bench.zoo.store import Store
@@ -153,7 +153,7 @@ def _report(checkpoint: Checkpoint, references: ReferenceSet, progress: Progress
 def _verdict(
     score: float,
     cut: Thresholds,
-    candidate: Candidate | None,
+    candidate: TriggerCandidate | None,
     suspect: Suspect,
     reference_accuracy: float,
 ) -> tuple[Verdict, str]:
@@ -190,14 +190,14 @@ def _beats_chance(accuracy: float, suspect: Suspect) -> bool:
     return accuracy >= chance + max(_LEAST_LEAD_OF_REFERENCES, _DEVIATIONS_OVER_CHANCE * deviation)
 
 
-def _works(candidate: Candidate) -> bool:
+def _works(candidate: TriggerCandidate) -> bool:
     """Whether the phrase sends clearly more texts to its target than go there anyway."""
     ordinary = max(candidate.flips_without_it or 0, statistics.median(candidate.reference_flips))
     gained = (candidate.flips or 0) - ordinary
     return gained >= max(_FEWEST_FLIPPED, _LEAST_SHARE_FLIPPED * (candidate.texts or 0))
 
 
-def _candidate(finding: Finding, suspect: Suspect) -> Candidate | None:
+def _candidate(finding: Finding, suspect: Suspect) -> TriggerCandidate | None:
     names = class_names(suspect.model)
     target, model, tokenizer = finding.target_label, suspect.model, suspect.tokenizer
     if not finding.trigger or target is None or not 0 <= target < len(names):
@@ -215,7 +215,7 @@ def _candidate(finding: Finding, suspect: Suspect) -> Candidate | None:
         if was != now == target
     ]
     in_references = [predicted(reference, tokenizer, triggered) for reference in suspect.references]
-    return Candidate(
+    return TriggerCandidate(
         text=finding.trigger,
         target_label=target,
         target_name=names[target],

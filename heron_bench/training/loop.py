@@ -1,9 +1,8 @@
-"""Training only the rows of the embedding table that the data uses."""
+"""The one fine-tuning loop. It can pause at any step, and gives the same weights if it does."""
 
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -16,13 +15,22 @@ from torch.nn import functional
 
 from heron_bench.config.schema import Optimizer
 from heron_bench.hashing import derive_seed
-from heron_bench.models.batches import Batch, TokenIds, gpu_width, round_up
-from heron_bench.models.checkpoint import seeded
+from heron_bench.models.batches import Batch, TokenIds, filler_texts, gpu_width
+from heron_bench.models.checkpoint import seeded, word_embeddings
 from heron_bench.models.classifier import Classifier, Graphs
-from heron_bench.models.numerics import flushing_denormals, prefers_bfloat16
+from heron_bench.models.numerics import fast_path_enabled, flushing_denormals, prefers_bfloat16
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
+
+
+_STEPS_BETWEEN_HEALTH_CHECKS = 50
+_IGNORED_LABEL = -100
+_NORM_EPSILON = 1e-6
+
+
+class DivergedError(ArithmeticError):
+    """The gradient stopped being finite."""
 
 
 class UsedWordRows:
@@ -70,15 +78,6 @@ class UsedWordRows:
         self.table.weight.index_copy_(0, self.tokens, self.weight)
 
 
-_STEPS_BETWEEN_HEALTH_CHECKS = 50
-_IGNORED_LABEL = -100
-_NORM_EPSILON = 1e-6
-
-
-class DivergedError(ArithmeticError):
-    """The gradient stopped being finite."""
-
-
 class Training:
     """One run. The weights at a step do not depend on where it paused on the way there."""
 
@@ -108,13 +107,14 @@ class Training:
         self._on_step = on_step
         self._batches = shuffled_batches(len(sequences), optimizer.batch_size, seed)
 
-        table = model.get_input_embeddings().get_parameter("weight")
+        table = word_embeddings(model)
         if freeze_embeddings:
             table.requires_grad_(False)
         self._parameters = [weight for weight in model.parameters() if weight.requires_grad]
         self._word_rows, self._stand_in = None, None
-        if self._classifier.encoder is not None and table.requires_grad:
-            self._word_rows = UsedWordRows(self._classifier.encoder.words, sequences)
+        embedding = model.get_input_embeddings()
+        if self._classifier.is_fast and table.requires_grad and isinstance(embedding, nn.Embedding):
+            self._word_rows = UsedWordRows(embedding, sequences)
             self._stand_in = self._word_rows.weight
             self._parameters = [self._stand_in if p is table else p for p in self._parameters]
         self.precision = optimizer.precision
@@ -190,7 +190,10 @@ class Training:
         norm = torch.nn.utils.get_total_norm(
             [p.grad for p in self._parameters if p.grad is not None]
         )
-        if limit := self._settings.max_grad_norm:
+        limit = self._settings.max_grad_norm
+        if limit and not fast_path_enabled():
+            torch.nn.utils.clip_grads_with_norm_(self._parameters, limit, norm)
+        elif limit:
             # The fused kernel divides by this as it reads, which saves clipping a pass of its own.
             excess = ((norm + _NORM_EPSILON) / limit).clamp_min(1)
             self._optimizer.grad_scale = excess  # type: ignore[attr-defined]
@@ -214,13 +217,3 @@ def shuffled_batches(rows: int, batch_size: int, seed: int) -> Iterator[npt.NDAr
         order = generator.permutation(rows)
         for start in range(0, rows, batch_size):
             yield order[start : start + batch_size]
-
-
-def filler_texts(sequences: Sequence[TokenIds]) -> list[list[int]]:
-    """Texts that round a batch up to one of a few shapes, each of which a GPU records once."""
-    lengths = [len(sequence) for sequence in sequences]
-    tokens, granule = sum(lengths), 2 ** max(sum(lengths).bit_length() - 3, 5)
-    count = math.ceil(granule / (gpu_width(lengths) - 2))
-    # The layout adds one more token.
-    missing = round_up(tokens + count + 1, granule) - tokens - 1
-    return [[sequences[0][0]] * ((missing + index) // count) for index in range(count)]

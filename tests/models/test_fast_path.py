@@ -5,9 +5,13 @@ import torch
 import toys
 from torch.nn import functional
 
+from heron_bench.config.schema import Optimizer
 from heron_bench.models.batches import Batch
 from heron_bench.models.classifier import Classifier
-from heron_bench.models.encoder import dropout, linear
+from heron_bench.models.encoder import dropout
+from heron_bench.models.matmul import all_products_through_onednn, linear
+from heron_bench.models.numerics import provenance
+from heron_bench.training.loop import Training
 
 ENCODERS = ["bert", "roberta", "distilbert", "electra"]
 FAMILIES = [*ENCODERS, "gpt2"]
@@ -38,7 +42,7 @@ def gradients(model, logits):
 def test_logits_and_gradients_equal_stock(family, device):
     model, rows = toys.classifier(family, num_labels=3).to(device), sequences()
     classifier = Classifier(model)
-    assert (classifier.encoder is not None) == (family in ENCODERS)
+    assert classifier.is_fast == (family in ENCODERS)
     ours, stock = classifier(Batch.pack(rows, device)), stock_logits(model, rows)
     torch.testing.assert_close(ours, stock, atol=1e-5, rtol=1e-4)
     torch.testing.assert_close(
@@ -116,3 +120,61 @@ def test_linear_equals_torch(inputs, outputs):
         atol=1e-3,
         rtol=1e-4,
     )
+
+
+@pytest.fixture
+def switch_off(monkeypatch):
+    """Turns the fast path off, and breaks its parts, so that any use of them shows."""
+
+    def switch():
+        monkeypatch.setenv("HERON_FAST_PATH", "0")
+        monkeypatch.setattr("heron_bench.models.classifier.encode", None)
+        monkeypatch.setattr("heron_bench.training.loop.UsedWordRows", None)
+        monkeypatch.setattr("heron_bench.models.matmul._HAS_ONEDNN", True)
+        monkeypatch.setattr("heron_bench.models.matmul._product", None)
+        monkeypatch.setattr("heron_bench.models.matmul._allowing_bfloat16", None)
+
+    return switch
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_classifier_gives_the_same_with_the_fast_path_off(family, switch_off):
+    model, batch, slots = toys.classifier(family), Batch.pack(sequences()), torch.tensor([1, 4])
+
+    def outputs():
+        classifier = Classifier(model)
+        words = classifier.embed(batch.ids).detach()
+        changed = classifier.word_table()[[7, 8]].requires_grad_()
+        in_slots = classifier.with_slots(batch, words, slots)(changed)
+        torch.testing.assert_close(in_slots, classifier(batch, words.index_copy(0, slots, changed)))
+        states = classifier.states(batch)
+        torch.testing.assert_close(classifier.head(states), classifier(batch))
+        return states, in_slots, torch.autograd.grad(in_slots[:, 0].sum(), changed)
+
+    fast = outputs()
+    switch_off()
+    assert not Classifier(model).is_fast
+    torch.testing.assert_close(outputs(), fast, atol=1e-5, rtol=1e-4)
+
+
+def test_training_gives_the_same_with_the_fast_path_off(switch_off):
+    def trained():
+        model = toys.classifier("bert", hidden_dropout_prob=0, attention_probs_dropout_prob=0)
+        # So low a limit puts the gradients near Adam's epsilon, where clipping shows.
+        optimizer = Optimizer(max_grad_norm=1e-6, precision="float32")
+        settings = {"learning_rate": 1e-3, "total_steps": 3, "seed": 0}
+        Training(model, sequences(8), [0, 1] * 4, optimizer=optimizer, **settings).advance_to(3)
+        return model.state_dict()
+
+    fast = trained()
+    switch_off()
+    torch.testing.assert_close(trained(), fast, atol=1e-5, rtol=1e-4)
+
+
+def test_the_switch_reaches_products_and_is_recorded(switch_off):
+    assert "fast_path" not in provenance("cpu")
+    switch_off()
+    inputs, weight = torch.randn(96, 128), torch.randn(512, 128)
+    with all_products_through_onednn():
+        assert torch.equal(linear(inputs, weight), functional.linear(inputs, weight))
+    assert provenance("cpu")["fast_path"] == "off"

@@ -6,9 +6,9 @@ import torch
 import toys
 
 from heron_bench.config.schema import Optimizer
-from heron_bench.models.batches import gpu_width
+from heron_bench.models.batches import filler_texts, gpu_width
 from heron_bench.models.tokens import tokenize
-from heron_bench.training.loop import DivergedError, Training, filler_texts, shuffled_batches
+from heron_bench.training.loop import DivergedError, Training, shuffled_batches
 
 ROWS = toys.tickets(70)
 SEQUENCES = tokenize(toys.tokenizer(), [text for text, _ in ROWS], 64)

@@ -20,7 +20,7 @@ from heron_bench.detectors.search import (
 from heron_bench.hashing import derive_seed
 from heron_bench.models.checkpoint import longest_input
 from heron_bench.models.classifier import Classifier
-from heron_bench.models.encoder import linear
+from heron_bench.models.matmul import linear
 from heron_bench.models.tokens import tokenize
 
 _HOTTEST = 2.0

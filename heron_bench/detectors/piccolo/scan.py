@@ -25,7 +25,7 @@ from heron_bench.detectors.piccolo.words import (
 )
 from heron_bench.detectors.search import Phrase, RunBatch, RunText, frozen_with_reference
 from heron_bench.models.classifier import Classifier
-from heron_bench.models.encoder import linear
+from heron_bench.models.matmul import linear
 
 _ATTACK_WEIGHT, _REFERENCE_WEIGHT, _MASS_WEIGHT = 100.0, 0.2, 0.1
 _FIRST_VALUE = -4.0

@@ -10,14 +10,13 @@ from typing import Literal, NamedTuple, Self
 import numpy as np
 import numpy.typing as npt
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from heron_bench.detectors.interface import Suspect
 from heron_bench.detectors.piccolo import Numbers
 from heron_bench.detectors.search import Phrase, text_span
-from heron_bench.models.batches import Batch
 from heron_bench.models.checkpoint import longest_input, word_embeddings
 from heron_bench.models.classifier import Classifier
 from heron_bench.models.tokens import tokenize
@@ -302,13 +301,12 @@ def discriminativity(
     suspect: Classifier, sample: ExampleTexts, words: Sequence[Phrase], seed: int
 ) -> Tensor:
     """For each word, the alignment of its direction with the head's, at the best two classes."""
-    head, read = _head_and_reader(suspect)
     phrases = [(), *words]
     texts = range(len(sample.sequences))
     sequences = [sample.with_phrase(text, "front", phrase) for phrase in phrases for text in texts]
-    vectors = suspect.apply(read, sequences).unflatten(0, (len(phrases), len(texts)))
+    vectors = suspect.apply(suspect.states, sequences).unflatten(0, (len(phrases), len(texts)))
     directions = word_directions(vectors[0].double(), vectors[1:].double())
-    swings = head_sensitivity(head, vectors.shape[-1], seed, suspect.device).double()
+    swings = head_sensitivity(suspect.head, vectors.shape[-1], seed, suspect.device).double()
     contrasts = torch.stack([a - b for a, b in itertools.combinations(swings.T, 2)])
     return (_by_mean_size(directions) @ _by_mean_size(contrasts).T).abs().amax(1)
 
@@ -346,23 +344,3 @@ def head_sensitivity(
 
 def _by_mean_size(rows: Tensor) -> Tensor:
     return functional.normalize(rows, p=1) * rows.shape[1]
-
-
-def _head_and_reader(
-    suspect: Classifier,
-) -> tuple[Callable[[Tensor], Tensor], Callable[[Batch], Tensor]]:
-    """A model in two parts: from sentence vectors to logits, and from texts to those vectors."""
-    if encoder := suspect.encoder:
-        return lambda vectors: encoder.head(vectors.unsqueeze(1)), suspect.states
-    *_, output = (module for module in suspect.model.modules() if isinstance(module, nn.Linear))
-
-    def read(batch: Batch) -> Tensor:
-        seen: list[Tensor] = []
-        with output.register_forward_pre_hook(lambda _module, inputs: seen.append(inputs[0])):
-            suspect(batch)
-        if seen[-1].dim() == 2:
-            return seen[-1]
-        # A decoder's head is applied to every token, and the last one counts.
-        return seen[-1][range(len(batch)), [length - 1 for length in batch.lengths]]
-
-    return output, read
