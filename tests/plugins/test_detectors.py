@@ -127,7 +127,7 @@ def test_a_name_that_leads_nowhere_is_refused(site, name, message):
 def test_a_benchmarks_names_are_checked_without_importing_and_its_zoo_outlasts_them(site, built):
     path = toys.write_benchmark(site.parent, detectors=["probe", "lab.checks:second"])
     load_benchmark(path)
-    toys.plan(path, built).adopt(built)
+    toys.plan(path, built).save(built)
     assert "lab" not in sys.modules
     shutil.rmtree(site)
     assert [spec.name for spec in built.manifest().detectors] == ["probe", "lab.checks:second"]
