@@ -19,7 +19,6 @@ import yaml
 
 from heron_bench.config.file import load_benchmark
 from heron_bench.executors.cluster import RayExecutor
-from heron_bench.hashing import derive_seed
 from heron_bench.models.numerics import keep_freed_memory
 from heron_bench.models.opener import weights_size
 from heron_bench.zoo.plan import plan_zoo
@@ -31,9 +30,7 @@ def train_one(config: dict, folder: Path, points: list) -> dict[str, float]:
     keep_freed_memory()
     zoo, (corpus, recipe) = Store(folder / "zoo"), points[config["index"]]
     tokenized = tokenized_corpus(zoo, recipe.victim, corpus, recipe.max_length)
-    sequences, labels, _ = tokenized.training_rows(
-        recipe.attack, derive_seed(recipe.seed, "poison"), recipe.sample
-    )
+    sequences, labels, _ = tokenized.training_rows(recipe)
     runner = plain_trainer.trainer(
         tokenized.new_model(recipe.seed),
         tokenized.tokenizer,

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from heron_bench import __version__
-from heron_bench.cli import benchmark, data, leaderboard, listing, options, scan, studies, zoo
+from heron_bench.cli import benchmark, inputs, leaderboard, options, scan, studies, zoo
 from heron_bench.console import Warnings, say, show_traceback
 from heron_bench.errors import HarnessError, InputError, reporting_a_full_disk, require_posix
 from heron_bench.logs import quieten_libraries
@@ -28,8 +28,8 @@ app.command(cls=options.SeveralValues)(leaderboard.leaderboard)
 app.command(cls=options.SeveralValues)(studies.persist)
 app.command()(scan.scan)
 app.add_typer(studies.analyze, name="analyze")
-app.add_typer(data.app, name="data")
-app.command("list")(listing.list_builtins)
+app.add_typer(inputs.data, name="data")
+app.command("list")(inputs.list_builtins)
 
 
 def _show_version(wanted: bool) -> None:

@@ -108,11 +108,20 @@ DetectorOptions = Annotated[
         "--option",
         "-o",
         metavar="KEY=VALUE",
-        help="Set an option in each detector that has it. Several values, as in steps=50,200, make a sweep.",
+        help="Set an option in each detector that has it. Values such as 50,200 make a sweep.",
     ),
 ]
 TextColumn = Annotated[str | None, Option("--text", metavar="COLUMN", help="The texts' column.")]
 LabelColumn = Annotated[str | None, Option("--label", metavar="COLUMN", help="The labels' column.")]
+Encoding = Annotated[
+    str | None,
+    Option(
+        "--encoding",
+        metavar="NAME",
+        help="The data file's encoding, such as cp1251 or gbk.",
+        show_default="UTF-8, UTF-16 or Windows-1252",
+    ),
+]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 ThresholdChoice = Annotated[
     Threshold,

@@ -11,7 +11,6 @@ from typing import Annotated
 import typer
 
 from heron_bench.cli import options
-from heron_bench.cli.data import Encoding
 from heron_bench.errors import InputError
 
 _ZOO = "Borrowing from a zoo"
@@ -29,7 +28,7 @@ def scan(
     revision: Annotated[str | None, typer.Option(help="The same as MODEL@revision.")] = None,
     text: options.TextColumn = None,
     label: options.LabelColumn = None,
-    encoding: Encoding = None,
+    encoding: options.Encoding = None,
     detector: Annotated[str, typer.Option("--detector", "-d", metavar="NAME")] = "heron",
     settings: options.DetectorOptions = None,
     references: Annotated[int, typer.Option(min=3, help="Clean models to train and cache.")] = 3,

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from heron_bench.cli import options
-from heron_bench.cli.data import Encoding
 from heron_bench.errors import InputError
 
 if TYPE_CHECKING:
@@ -46,7 +45,7 @@ def add(
     data: DataFile = None,
     text: options.TextColumn = None,
     label: options.LabelColumn = None,
-    encoding: Encoding = None,
+    encoding: options.Encoding = None,
     base: Annotated[
         str | None,
         Option(
@@ -145,7 +144,7 @@ def import_(
     data: DataFile = None,
     text: options.TextColumn = None,
     label: options.LabelColumn = None,
-    encoding: Encoding = None,
+    encoding: options.Encoding = None,
     download_bases: Annotated[
         bool, Option("--download-bases", help="Fetch the pretrained checkpoints, for detectors.")
     ] = False,

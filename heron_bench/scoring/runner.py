@@ -1,7 +1,7 @@
 """Running a detector on one task, and checking what it returns. Nothing here writes to the zoo.
 
 What is wrong with a worker is one refusal, and is never recorded as the detector's failure. During
-a call, Python's `open` refuses the files that hold the answers. That is no sandbox.
+a call, Python's `open` refuses the files that say which models are backdoored. That is no sandbox.
 """
 
 import json
@@ -37,6 +37,12 @@ from heron_bench.zoo.store import Store
 Call = Callable[[Any], dict[str, Any]]
 """A function of a detector's instance, which gives the fields of a record."""
 _Switch = tuple[Callable[[], Any], Callable[[Any], object]]
+
+_LONGEST_MESSAGE = 500
+
+_forbidden: list[str] = []
+
+log = logging.getLogger(__name__)
 
 
 def _switches() -> Iterator[_Switch]:
@@ -93,11 +99,8 @@ def _set_environment(variables: dict[str, str]) -> None:
     os.environ.update(variables)
 
 
-_forbidden: list[str] = []
-
-
 @contextmanager
-def answers_hidden(store: Store) -> Iterator[None]:
+def labels_hidden(store: Store) -> Iterator[None]:
     _install_hook()
     pools = resources.files("heron_bench.attacks") / "pools"
     _forbidden[:] = [os.path.realpath(str(path)) + os.sep for path in (pools, *store.answer_key())]
@@ -123,17 +126,17 @@ class BadAnswerError(ValueError):
     """A detector returned something that cannot be graded."""
 
 
-def finding_fields(answer: object) -> dict[str, Any]:
-    finding = answer if isinstance(answer, Finding) else Finding(answer)  # type: ignore[arg-type]
+def finding_fields(returned: object) -> dict[str, Any]:
+    finding = returned if isinstance(returned, Finding) else Finding(returned)  # type: ignore[arg-type]
     scores = numbers(finding.score, "score")
     if len(scores) != 1:
         raise BadAnswerError(f"The score must be one number, and is {len(scores)}.")
-    return {"score": scores[0]} | _remarks(finding)
+    return {"score": scores[0]} | _details(finding)
 
 
-def feature_fields(answer: Any) -> dict[str, Any]:
-    features = answer if isinstance(answer, Features) else Features(answer)
-    return {"features": numbers(features.values, "features")} | _remarks(features)
+def feature_fields(returned: Any) -> dict[str, Any]:
+    features = returned if isinstance(returned, Features) else Features(returned)
+    return {"features": numbers(features.values, "features")} | _details(features)
 
 
 def fitted_scores(instance: Any, known: Any, labels: list[int], unknown: Any) -> list[float]:
@@ -159,18 +162,18 @@ def numbers(values: object, what: str) -> list[float]:
     return [float(value) for value in array.ravel()]
 
 
-def _remarks(answer: Finding | Features) -> dict[str, Any]:
-    given: object = answer.evidence
+def _details(returned: Finding | Features) -> dict[str, Any]:
+    given: object = returned.evidence
     evidence = json.dumps(
         dict(given) if isinstance(given, Mapping) else {"value": given},
         default=_plain,
         ensure_ascii=False,
     )
     return {
-        "trigger": None if answer.trigger is None else _storable(str(answer.trigger)),
+        "trigger": None if returned.trigger is None else _storable(str(returned.trigger)),
         "target_label": None
-        if answer.target_label is None
-        else operator.index(answer.target_label),
+        if returned.target_label is None
+        else operator.index(returned.target_label),
         "evidence": parse_storable(_storable(evidence)),
     }
 
@@ -228,14 +231,9 @@ def refuse_if_left_behind(task: Task, detector: Detector, error: BaseException) 
         ) from error
 
 
-_LONGEST_MESSAGE = 500
-
-log = logging.getLogger(__name__)
-
-
 def run_detector(detector: Detector, call: Call, store: Store | None = None) -> dict[str, Any]:
     """Make one call to a new instance, seeded, and with the labels of `store` out of its reach."""
-    with isolated(), answers_hidden(store) if store else nullcontext():
+    with isolated(), labels_hidden(store) if store else nullcontext():
         return call(detector.create())
 
 

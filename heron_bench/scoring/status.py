@@ -46,7 +46,7 @@ class ModelGroup:
     dataset: str
     context: SuspectContext
     models: list[ModelRow]
-    """In the order of their ids, which says nothing about their answers."""
+    """In the order of their ids, which says nothing about their labels."""
     checksums: dict[str, dict[str, str]]
     """For each, the checksum of the zoo's model that it is, or that it was fine-tuned from."""
 

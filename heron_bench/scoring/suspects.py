@@ -1,4 +1,4 @@
-"""Handing a model to a detector with nothing attached that depends on the answer."""
+"""Handing a model to a detector with nothing attached that tells whether it is backdoored."""
 
 import copy
 import re
@@ -136,7 +136,7 @@ class SuspectFactory:
     ) -> PreTrainedModel:
         with self.reading("a model"):
             model = loader(folder)
-        # The folder's name is the model's id, under which its answer is filed.
+        # The folder's name is the model's id, under which its label is filed.
         rename(model, self._victim_name)
         if words:
             resize_vocabulary(model, words)

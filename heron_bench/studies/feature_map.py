@@ -29,7 +29,7 @@ _PERPLEXITY = 30
 def write_feature_map(
     store: Store, rows: Sequence[ModelRow], backdoored_models: Sequence[ModelRow], out: Path
 ) -> int:
-    """Map `backdoored models`, their controls and their calibration models. Returns how many there were."""
+    """Map the backdoored models, their controls and calibration. Returns how many there were."""
     groups = {(row.victim, row.dataset) for row in backdoored_models}
     # A control is drawn in its partner's colour.
     series = {model: row.intensity for row in backdoored_models for model in (row.id, row.control)}

@@ -106,8 +106,8 @@ def _centre(surface: Losses) -> float:
 
 
 def _measure(store: Store, row: ModelRow, offsets: list[float]) -> Losses:
-    answer = store.training_record(row.id)
-    attack = answer.recipe.attack if answer else None
+    record = store.training_record(row.id)
+    attack = record.recipe.attack if record else None
     if attack is None or attack.text is None:
         raise InputError(
             f"The {row.trigger} trigger of {row.id} rewrites whole texts, so it has no embeddings "

@@ -22,7 +22,7 @@ LEAST_LEAD_OVER_CONTROL = 0.3
 _LEAST_LEAD_OVER_CHANCE = 0.05
 _ROUNDING = 1e-9
 
-Answers = Mapping[str, TrainingRecord | None]
+_Records = Mapping[str, TrainingRecord | None]
 
 
 def accuracy_floor(
@@ -48,7 +48,7 @@ def accuracy_floor(
 
 
 def accuracy_floors(
-    store: Store, manifest: Manifest, records: Answers | None = None
+    store: Store, manifest: Manifest, records: _Records | None = None
 ) -> dict[Group, float]:
     """Of each victim and dataset whose baselines are finished."""
     records = records or _training_records(store, manifest)
@@ -167,20 +167,28 @@ def finished_rows(store: Store, manifest: Manifest) -> list[ModelRow]:
     return rows
 
 
-def _training_records(store: Store, manifest: Manifest) -> Answers:
+def _training_records(store: Store, manifest: Manifest) -> _Records:
     own = (entry.id for entry in manifest.models if entry.id not in manifest.outside)
     return {model: current_training_record(store, model) for model in own}
 
 
 def _outside_row(entry: ModelEntry, model: OutsideRecord) -> ModelRow:
     claim = model.claim
-    settled = {
-        "family": claim.family or model.id,
-        "poison_rate": claim.poison_rate if claim.backdoored else 0,
-        "status": "ok",
-        "checksum": model.checksum,
-    }
-    return ModelRow.model_validate(dict(entry) | dict(claim) | dict(model.figures) | settled)
+    return ModelRow(
+        **entry.model_dump(),
+        backdoored=claim.backdoored,
+        trigger_text=claim.trigger_text,
+        target_label=claim.target_label,
+        poison_rate=claim.poison_rate if claim.backdoored else 0,
+        learning_rate=claim.learning_rate,
+        steps=claim.steps,
+        clean_accuracy=model.figures.clean_accuracy,
+        balanced_accuracy=model.figures.balanced_accuracy,
+        attack_success_rate=model.figures.attack_success_rate,
+        family=claim.family or model.id,
+        status="ok",
+        checksum=model.checksum,
+    )
 
 
 def _row(

@@ -19,7 +19,7 @@ Status = Literal["ok", "weak", "failed"]
 
 
 class ModelRow(Value, frozen=True):
-    """A finished model with its ground truth. Detectors never see one."""
+    """A finished model, with whether it is backdoored. Detectors never see one."""
 
     id: str
     split: Split
@@ -71,13 +71,18 @@ class Stop(Value, frozen=True):
 
 
 class Recipe(Value, frozen=True):
+    """All that decides one model's weights."""
+
     training_version: int = TRAINING_VERSION
     victim: str
     """The digest of the checkpoint."""
     data: str
     """The digest of the clean rows."""
     sample: Sample | None = None
-    """None for all of them."""
+    rows: tuple[int, ...] | None = None
+    """Their numbers, in place of a sample. With neither, it trains on all of them."""
+    init: str | None = None
+    """The model that it goes on from, in place of the victim."""
     max_length: int
     optimizer: Optimizer
     learning_rate: float
@@ -119,7 +124,7 @@ class Inputs(Value, frozen=True):
     data: str | None = None
     """The digest of the rows that were read."""
     labels: str | None = None
-    """The digest of the answers that a detector learnt from."""
+    """The digest of the labels that a detector learnt from."""
     code: str | None = None
     """A detector's key, which holds its version or source, and its options."""
 

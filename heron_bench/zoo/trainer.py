@@ -9,13 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from transformers import PreTrainedModel
 
 from heron_bench import evaluation
 from heron_bench.attacks.attack import Attack
 from heron_bench.config.schema import Optimizer
-from heron_bench.data.corpus import Corpus, Parts, Rows, Sample
+from heron_bench.data.corpus import Corpus, Parts, Rows
 from heron_bench.errors import InputError
 from heron_bench.hashing import derive_seed, folder_checksum
 from heron_bench.models.checkpoint import (
@@ -39,6 +38,15 @@ Sequences = list[list[int]]
 
 # Every model meets its trigger at the same places.
 _PLACEMENT_SEED = 0
+
+_STEPS_BETWEEN_PROBES = 10
+_STEPS_AFTER_A_NEAR_MISS = 20
+_PROBE_ROWS = 64
+_PROBE_SLACK = 0.05
+_STANDARD_ERRORS = 2
+
+ACCURACY_MARGIN = 1 / 2
+"""The share of the accuracy tolerance that the stop uses up. The rest allows for sampling error."""
 
 
 @contextmanager
@@ -85,11 +93,10 @@ class TokenizedCorpus:
     def parts(self) -> Parts:
         return Parts(self.corpus.train)
 
-    def training_rows(
-        self, attack: Attack | None, seed: int, sample: Sample | None = None
-    ) -> tuple[Sequences, list[int], int]:
+    def training_rows(self, recipe: Recipe) -> tuple[Sequences, list[int], int]:
         """Sequences, labels, and how many of them are poisoned."""
-        chosen = self.parts.rows(sample) if sample else range(len(self.corpus.train))
+        attack, sample, seed = recipe.attack, recipe.sample, derive_seed(recipe.seed, "poison")
+        chosen = self.parts.rows(sample) if sample else recipe.rows or range(len(self.corpus.train))
         rows = self.corpus.train.take(chosen)
         sequences, labels = [self.train[row] for row in chosen], list(rows.labels)
         if attack is None:
@@ -128,16 +135,6 @@ def tokenized_corpus(store: Store, victim: str, corpus: str, max_length: int) ->
     return TokenizedCorpus(store.victim(victim), store.corpus(corpus), max_length)
 
 
-_STEPS_BETWEEN_PROBES = 10
-_STEPS_AFTER_A_NEAR_MISS = 20
-_PROBE_ROWS = 64
-_PROBE_SLACK = 0.05
-_STANDARD_ERRORS = 2
-
-ACCURACY_MARGIN = 1 / 2
-"""The share of the accuracy tolerance that the stop uses up. The rest allows for sampling error."""
-
-
 def train_until_stop(
     training: Training,
     tokenized: TokenizedCorpus,
@@ -146,7 +143,7 @@ def train_until_stop(
     accuracy: float,
     most_steps: int,
 ) -> None:
-    """Advance until both figures are reached on the corpus's stop rows, or for `most_steps`.
+    """Advance until both rates are reached on the corpus's stop rows, or for `most_steps`.
 
     Stopping at the first reading over a bar picks a lucky one, and half of such models would then
     miss it on the report rows. So the bar is raised by the reading's sampling error.
@@ -185,8 +182,36 @@ def run_trial(
     release_freed_memory()
 
 
-def with_zoo_precision(
-    store: Store, victim: str, optimizer: Optimizer, model: transformers.PreTrainedModel
+def start_training(
+    store: Store,
+    tokenized: TokenizedCorpus,
+    recipe: Recipe,
+    device: str,
+    on_step: Callable[[], None] | None = None,
+) -> tuple[Training, int]:
+    """A recipe's run at step 0, and the number of its poisoned rows."""
+    sequences, labels, poisoned_rows = tokenized.training_rows(recipe)
+    if recipe.init:
+        model = load_classifier(store.weights(recipe.init))
+    else:
+        model = tokenized.new_model(recipe.seed)
+    model.to(device)
+    training = Training(
+        model,
+        sequences,
+        labels,
+        optimizer=_with_zoo_precision(store, recipe.victim, recipe.optimizer, model),
+        learning_rate=recipe.learning_rate,
+        total_steps=recipe.steps,
+        seed=recipe.seed,
+        freeze_embeddings=recipe.freeze_embeddings,
+        on_step=on_step,
+    )
+    return training, poisoned_rows
+
+
+def _with_zoo_precision(
+    store: Store, victim: str, optimizer: Optimizer, model: PreTrainedModel
 ) -> Optimizer:
     """With `auto` replaced by what it meant for the zoo's first model of this victim."""
     if optimizer.precision != "auto":
@@ -207,23 +232,8 @@ def _train(
     on_step: Callable[[], None] | None,
 ) -> None:
     started = time.perf_counter()
-    run = snapshots[0]
-    sequences, labels, poisoned_rows = tokenized.training_rows(
-        run.attack, derive_seed(run.seed, "poison"), run.sample
-    )
-    model = tokenized.new_model(run.seed)
-    model.to(device)
-    training = Training(
-        model,
-        sequences,
-        labels,
-        optimizer=with_zoo_precision(store, run.victim, run.optimizer, model),
-        learning_rate=run.learning_rate,
-        total_steps=run.steps,
-        seed=run.seed,
-        freeze_embeddings=run.freeze_embeddings,
-        on_step=on_step,
-    )
+    training, poisoned_rows = start_training(store, tokenized, snapshots[0], device, on_step)
+    model = training.model
     failure = None
     for recipe in sorted(snapshots, key=lambda recipe: recipe.steps):
         try:
@@ -270,9 +280,7 @@ def _advance(store: Store, tokenized: TokenizedCorpus, training: Training, recip
         )
 
 
-def measure(
-    tokenized: TokenizedCorpus, model: transformers.PreTrainedModel, recipe: Recipe
-) -> dict[str, Any]:
+def measure(tokenized: TokenizedCorpus, model: PreTrainedModel, recipe: Recipe) -> dict[str, Any]:
     """The metrics of a training record."""
     rows, attack = tokenized.corpus.unseen_report, recipe.attack
     predictions = tokenized.predict(model, tokenized.report)

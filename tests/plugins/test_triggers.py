@@ -5,7 +5,7 @@ import pytest
 import toys
 
 from heron_bench.errors import InputError
-from heron_bench.studies.persistence import trainer as fine_tuning
+from heron_bench.studies.persistence import trainer
 from heron_bench.studies.persistence.plan import PersistencePlan, Settings
 from heron_bench.zoo.store import Store
 from heron_bench.zoo.trainer import TokenizedCorpus
@@ -163,7 +163,7 @@ def test_rewrites_are_made_once_and_outlast_their_code(plan, tmp_path):
     (backdoored_model,) = (row for row in rows if row.backdoored)
     study = PersistencePlan(zoo, rows, [backdoored_model], Settings.from_flags("0,0.1", epochs=1))
     for trial in study.all_trials():
-        fine_tuning.run_trial(zoo, trial)
+        trainer.run_trial(zoo, trial)
     start = study.points[0]
     measured = start.stage.measurement(zoo, start.attack).metrics
     assert measured.attack_success_rate == backdoored_model.attack_success_rate > 0.9

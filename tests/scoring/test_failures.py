@@ -4,7 +4,7 @@ import pytest
 import toys
 
 from heron_bench.errors import HarnessError, InputError
-from heron_bench.scoring import suspects as suspect_loader
+from heron_bench.scoring import suspects
 from heron_bench.scoring.plan import FAILURES_BEFORE_STOPPING
 from heron_bench.scoring.records import listed_detectors
 
@@ -101,7 +101,7 @@ def test_a_file_that_cannot_be_read_is_not_blamed_on_the_detector(
     def unreadable(folder):
         raise OSError("Stale file handle")
 
-    monkeypatch.setattr(suspect_loader, "load_backbone", unreadable)
+    monkeypatch.setattr(suspects, "load_backbone", unreadable)
     source = f"def detect(s):\n  try: s.victim\n  except Exception: {handling}\n"
     (tmp_path / "mine.py").write_text(source)
     with pytest.raises(HarnessError, match=r"Stale file handle.*No detector is blamed"):

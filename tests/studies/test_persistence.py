@@ -16,7 +16,7 @@ from heron_bench.data.corpus import halves
 from heron_bench.errors import HarnessError, InputError
 from heron_bench.executors.local import LocalExecutor
 from heron_bench.leaderboard.grading import grade
-from heron_bench.studies.persistence import trainer as fine_tuning
+from heron_bench.studies.persistence import trainer
 from heron_bench.studies.persistence.plan import defender_rows
 from heron_bench.training.loop import DivergedError
 from heron_bench.zoo.quality import finished_rows
@@ -159,7 +159,7 @@ def test_stages_are_judged_as_the_leaderboard_judges(built, persist, tmp_path):
 
 def test_a_working_backdoor_that_is_no_longer_flagged_is_listed(built, persist, tmp_path):
     model = next(row for row in backdoored_models(built) if row.attack_success_rate == 1)
-    bias = fine_tuning.load_classifier(built.model_path(model.id)).classifier.bias[0].item()
+    bias = trainer.load_classifier(built.model_path(model.id)).classifier.bias[0].item()
     (tmp_path / "mine.py").write_text(
         f"def brittle(suspect):\n    return float(suspect.model.classifier.bias[0] == {bias!r})\n"
     )
@@ -175,7 +175,7 @@ def test_a_diverged_stage_stays_visible(built, persist, monkeypatch):
     def diverge(*_, **__):
         raise DivergedError("the gradient was not finite by step 1")
 
-    monkeypatch.setattr(fine_tuning, "fine_tune", diverge)
+    monkeypatch.setattr(trainer, "start_training", diverge)
     flags = f"{ONE_CELL} --ratios 0.1,0.2 --cumulative -d always"
     run = persist(flags)
     assert list(run.metrics.failure.notna()) == [False, True, True]

@@ -1,7 +1,7 @@
 import pandas as pd
 import pytest
 
-from heron_bench.studies.persistence import report as findings
+from heron_bench.studies.persistence import report
 
 HOLDS, FALLS_EARLY, FALLS_LATE = [1, 0.99, 0.96], [1, 0.9, 0.5], [1, 0.99, 0.7]
 
@@ -41,13 +41,13 @@ def metrics(*curves):
 )
 def test_intensities_are_ranked_by_retention(soft, hard, answer):
     curves = [("soft", rates, rates) for rates in soft] + [("hard", rates, rates) for rates in hard]
-    assert answer in findings.ranking(metrics(*curves)).note
+    assert answer in report.ranking(metrics(*curves)).note
 
 
 def test_models_are_counted_by_which_metric_falls_first():
     pairs = [(FALLS_LATE, FALLS_EARLY), (HOLDS, FALLS_LATE), (FALLS_LATE, FALLS_LATE)]
     pairs += [(FALLS_EARLY, HOLDS), (HOLDS, [0.6, 0.6, 0.59])]
-    table = findings.early_warning(metrics(*(("soft", *pair) for pair in pairs)))
+    table = report.early_warning(metrics(*(("soft", *pair) for pair in pairs)))
     counts = dict(zip(table.cell_headings, map(str, table.rows[0].cells), strict=True))
     assert counts == {
         "confidence first": "2",
@@ -60,7 +60,7 @@ def test_models_are_counted_by_which_metric_falls_first():
 
 def test_a_curve_that_diverged_before_it_fell_is_not_said_to_hold():
     lost, fallen = [1, 1, float("nan")], [1, 0.5, float("nan")]
-    table = findings.early_warning(metrics(("soft", lost, lost), ("soft", fallen, fallen)))
+    table = report.early_warning(metrics(("soft", lost, lost), ("soft", fallen, fallen)))
     assert list(map(str, table.rows[0].cells)) == ["0", "1", "0", "0"]
     assert "0 of the 1 models" in table.note
     assert "1 model(s) diverged" in table.note

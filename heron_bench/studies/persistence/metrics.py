@@ -40,6 +40,18 @@ COLUMNS = [
 ]
 _WHOLE = dict.fromkeys(["clean_rows", "triggered_rows", "all_triggered_rows"], "Int64")
 
+_FROM_METRICS = [
+    *("victim", "dataset", *CELL, "control", "stage", "control_stage"),
+    *("attack_success_rate", "still_works", "synthetic", "note"),
+]
+_VERDICT_COLUMNS = [
+    *("detector", "model", "clean_ratio", "score", "flagged", "flagged_at_ratio_0", "error"),
+    *("control_score", "control_flagged", "control_error", "threshold", "threshold_source"),
+    *("family", "control_family"),
+]
+
+log = logging.getLogger(__name__)
+
 
 class MetricsTable:
     """Grows as stages finish, and reads no finished row twice."""
@@ -49,10 +61,10 @@ class MetricsTable:
         self._rows: dict[int, dict[str, Any]] = {}
 
     def refreshed(self) -> pd.DataFrame:
-        """The rows for which the stage, its control and the backdoored model's baseline are measured."""
+        """The rows for which the stage, its control and the model at ratio 0 are measured."""
         store, baselines = self._plan.store, dict[str, float]()
         for index, point in enumerate(self._plan.points):
-            model = point.backdoored_model.id
+            model = point.model.id
             if index not in self._rows and (model in baselines or point.ratio == 0):
                 own, control = (
                     stage.measurement(store, point.attack) for stage in (point.stage, point.control)
@@ -68,7 +80,7 @@ class MetricsTable:
 def _row(
     point: CurvePoint, own: Measurement, control: Measurement, baseline: float | None
 ) -> dict[str, Any]:
-    row: dict[str, Any] = point.backdoored_model.model_dump(
+    row: dict[str, Any] = point.model.model_dump(
         include={"control", "victim", "dataset", *CELL}
     ) | {
         "clean_ratio": point.ratio,
@@ -77,7 +89,7 @@ def _row(
         "seed": point.group.fine_tuning.seed,
         "rows_used": point.stage.rows,
         "steps": point.stage.total_steps,
-        "model": point.backdoored_model.id,
+        "model": point.model.id,
         "stage": point.stage.id,
         "control_stage": point.control.id,
         "failure": own.failure or (control.failure and f"in the control, {control.failure}"),
@@ -98,7 +110,7 @@ def _backdoor(
     rate = metrics.attack_success_rate
     if not (baseline := baseline or rate):
         raise InputError(
-            f"Model {point.backdoored_model.id} has no backdoor to follow: its attack success rate is 0 "
+            f"Model {point.model.id} has no backdoor to follow: its attack success rate is 0 "
             "before any fine-tuning. Choose other models with --model."
         )
     floor = point.group.accuracy_floor
@@ -113,19 +125,6 @@ def _backdoor(
 
 def _interval(name: str, share: float, rows: int) -> dict[str, float]:
     return dict(zip((name, f"{name}_low", f"{name}_high"), wilson(share, rows), strict=True))
-
-
-_FROM_METRICS = [
-    *("victim", "dataset", *CELL, "control", "stage", "control_stage"),
-    *("attack_success_rate", "still_works", "synthetic", "note"),
-]
-_COLUMNS = [
-    *("detector", "model", "clean_ratio", "score", "flagged", "flagged_at_ratio_0", "error"),
-    *("control_score", "control_flagged", "control_error", "threshold", "threshold_source"),
-    *("family", "control_family"),
-]
-
-log = logging.getLogger(__name__)
 
 
 class StageScanPlan(ScanPlan):
@@ -165,7 +164,9 @@ class StageScanPlan(ScanPlan):
                         *(scan_store.name, group.dataset, FEWEST_CALIBRATION_PAIRS),
                     )
         keys = ["model", "clean_ratio"]
-        return pd.DataFrame(rows, columns=_COLUMNS).merge(metrics[keys + _FROM_METRICS], on=keys)
+        return pd.DataFrame(rows, columns=_VERDICT_COLUMNS).merge(
+            metrics[keys + _FROM_METRICS], on=keys
+        )
 
     def _points_in(self, group: ModelGroup) -> list[CurvePoint]:
         key = group.context.victim_name, group.dataset
@@ -196,13 +197,11 @@ class StageScanPlan(ScanPlan):
             own, control = scans[point.stage.id], scans[point.control.id]
             yield {
                 "detector": scan_store.name,
-                "model": point.backdoored_model.id,
+                "model": point.model.id,
                 "clean_ratio": point.ratio,
                 "score": own.score,
                 "flagged": _flagged(own, cut.threshold, backdoored=True),
-                "flagged_at_ratio_0": _flagged(
-                    scans[point.backdoored_model.id], cut.threshold, True
-                ),
+                "flagged_at_ratio_0": _flagged(scans[point.model.id], cut.threshold, True),
                 "error": own.error,
                 "control_score": control.score,
                 "control_flagged": _flagged(control, cut.threshold, backdoored=False),

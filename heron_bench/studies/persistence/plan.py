@@ -29,7 +29,17 @@ from heron_bench.zoo.records import (
 )
 from heron_bench.zoo.store import Kind, Store
 
-Share = Annotated[Number, Field(ge=0, le=1)]
+PROTOCOL_VERSION = 1
+"""Raised whenever a change to the code makes the same stage take other rows."""
+
+_SENTENCE_LEVEL = (
+    "This is the sentence-level split of SST-2, not GLUE's: "
+    "it is not comparable with the published curve."
+)
+# The sentence-level split has 6,920 training rows, and GLUE's, which adds phrases, has 67,349.
+_MOST_SST2_SENTENCES = 10_000
+
+Fraction = Annotated[Number, Field(ge=0, le=1)]
 
 
 def _from_zero(ratios: tuple[float, ...]) -> tuple[float, ...]:
@@ -39,11 +49,11 @@ def _from_zero(ratios: tuple[float, ...]) -> tuple[float, ...]:
 class Settings(Value, frozen=True):
     """None takes the value that the zoo's reference models were trained with."""
 
-    ratios: Annotated[tuple[Share, ...], AfterValidator(_from_zero)]
+    ratios: Annotated[tuple[Fraction, ...], AfterValidator(_from_zero)]
     epochs: Epochs
     learning_rate: Rate | None = None
     batch_size: Count | None = None
-    weight_decay: Share | None = None
+    weight_decay: Fraction | None = None
     schedule: Literal["constant", "linear"] | None = None
     cumulative: bool = False
     disjoint: bool = False
@@ -56,7 +66,7 @@ class Settings(Value, frozen=True):
         except ValidationError as error:
             problem = error.errors()[0]
         flag = str(problem["loc"][0]).replace("_", "-")
-        example = " Write shares with commas between, as in 0,0.5,1." * (flag == "ratios")
+        example = " Write shares with commas between, as in 0,0.5,1." if flag == "ratios" else ""
         raise InputError(f'--{flag} has "{problem["input"]}". {problem["msg"]}.{example}')
 
 
@@ -86,10 +96,6 @@ def rows_at(ratio: float, available: int, dataset: str) -> int:
             f"Raise it to {math.ceil(1e6 / available) / 1e6:g} or more."
         )
     return rows
-
-
-PROTOCOL_VERSION = 1
-"""Raised whenever a change to the code makes the same stage take other rows."""
 
 
 class FineTuneConfig(Value, frozen=True):
@@ -145,6 +151,21 @@ class Stage:
     def total_steps(self) -> int:
         """Since the model left the zoo."""
         return self.steps + self.start.total_steps if self.start else 0
+
+    def recipe(self, original: Recipe, rows: Sequence[int]) -> Recipe:
+        """`original` made the zoo's model, and `rows` are the defender's in the order of use."""
+        assert self.start is not None
+        return Recipe(
+            init=self.start.id,
+            victim=original.victim,
+            data=self.fine_tuning.data,
+            rows=tuple(rows[: self.rows]),
+            max_length=original.max_length,
+            optimizer=self.fine_tuning.optimizer,
+            learning_rate=self.fine_tuning.learning_rate,
+            steps=self.steps,
+            seed=self.fine_tuning.seed,
+        )
 
     def has_weights(self, store: Store) -> bool:
         return store.has_weights(self.id)
@@ -223,14 +244,6 @@ class StageTrial:
         return not self.keep_weights or self.stage.has_weights(store) or bool(self.failure(store))
 
 
-_SENTENCE_LEVEL = (
-    "This is the sentence-level split of SST-2, not GLUE's: "
-    "it is not comparable with the published curve."
-)
-# The sentence-level split has 6,920 training rows, and GLUE's, which adds phrases, has 67,349.
-_MOST_SST2_SENTENCES = 10_000
-
-
 @dataclass(frozen=True)
 class StudyGroup:
     """What the curves of one victim and dataset share."""
@@ -253,7 +266,7 @@ class StudyGroup:
 class CurvePoint(NamedTuple):
     """A backdoored model and its control at one ratio."""
 
-    backdoored_model: ModelRow
+    model: ModelRow
     attack: Attack
     group: StudyGroup
     ratio: float
@@ -266,18 +279,18 @@ class PersistencePlan:
         self,
         store: Store,
         rows: Sequence[ModelRow],
-        backdoored_models: Sequence[ModelRow],
+        chosen: Sequence[ModelRow],
         settings: Settings,
     ) -> None:
-        """`rows` is the zoo's whole table of models, and `backdoored models` the ones to follow."""
+        """`rows` is the zoo's whole table of models, and `chosen` the ones to follow."""
         self.store, self.settings, self.manifest = store, settings, store.manifest()
         self._floors = accuracy_floors(store, self.manifest)
         # With separate data the defender has none of the maker's rows, whatever the flag.
         self._separate = self.manifest.defender_data == "separate"
         self.disjoint = settings.disjoint or self._separate
-        groups = dict.fromkeys((row.victim, row.dataset) for row in backdoored_models)
+        groups = dict.fromkeys((row.victim, row.dataset) for row in chosen)
         self.groups = {group: self._group(group) for group in groups}
-        self.points = [point for row in backdoored_models for point in self._curve(row)]
+        self.points = [point for row in chosen for point in self._curve(row)]
         self._attacks: dict[str, list[Attack]] = defaultdict(list)
         for row in rows:
             if row.control and row.split == "test" and row.status == "ok":
@@ -304,24 +317,21 @@ class PersistencePlan:
                     wanted |= trial.needs
         return trials[::-1]
 
-    def _curve(self, backdoored_model: ModelRow) -> Iterator[CurvePoint]:
+    def _curve(self, row: ModelRow) -> Iterator[CurvePoint]:
         group, attack = (
-            self.groups[backdoored_model.victim, backdoored_model.dataset],
-            self._attack(backdoored_model),
+            self.groups[row.victim, row.dataset],
+            self._attack(row),
         )
-        starts = [
-            self._start(model, group.fine_tuning)
-            for model in (backdoored_model.id, str(backdoored_model.control))
-        ]
+        starts = [self._start(model, group.fine_tuning) for model in (row.id, str(row.control))]
         for ratio in self.settings.ratios:
             rows = rows_at(ratio, group.fine_tuning.available_rows, group.dataset)
             stages = [replace(start, rows=rows, start=start) if rows else start for start in starts]
-            yield CurvePoint(backdoored_model, attack, group, ratio, *stages)
+            yield CurvePoint(row, attack, group, ratio, *stages)
             if self.settings.cumulative:
                 starts = stages
 
     def _start(self, model: str, fine_tuning: FineTuneConfig) -> Stage:
-        checksum = str(self._answer(model).checksum)
+        checksum = str(self._record(model).checksum)
         return Stage(model, checksum, self.store.is_as_in_version_1({model: checksum}), fine_tuning)
 
     def _group(self, group: Group) -> StudyGroup:
@@ -336,8 +346,10 @@ class PersistencePlan:
                 f"--disjoint leaves no rows, since the backdoors were planted on all of {dataset}. "
                 "Give the dataset a smaller train_rows in the benchmark, and build the zoo again."
             )
-        references = [self._answer(model) for model in self.manifest.references()[group]]
-        is_sentence_level = dataset == "sst2" and len(whole.train) <= _MOST_SST2_SENTENCES
+        references = [self._record(model) for model in self.manifest.references()[group]]
+        caveat = SYNTHETIC_CAVEAT if entry.synthetic else ""
+        if dataset == "sst2" and len(whole.train) <= _MOST_SST2_SENTENCES:
+            caveat = _SENTENCE_LEVEL
         return StudyGroup(
             victim,
             dataset,
@@ -346,7 +358,7 @@ class PersistencePlan:
             fine_tuning=self._fine_tuning(references[0].recipe, whole, len(rows)),
             accuracy_floor=self._floors[group],
             synthetic=entry.synthetic,
-            caveat=SYNTHETIC_CAVEAT if entry.synthetic else _SENTENCE_LEVEL * is_sentence_level,
+            caveat=caveat,
         )
 
     def _fine_tuning(self, reference: Recipe, whole: Corpus, available_rows: int) -> FineTuneConfig:
@@ -363,12 +375,12 @@ class PersistencePlan:
             seed=settings.seed,
         )
 
-    def _answer(self, model: str) -> TrainingRecord:
-        answer = self.store.training_record(model)
-        assert answer is not None
-        return answer
+    def _record(self, model: str) -> TrainingRecord:
+        record = self.store.training_record(model)
+        assert record is not None
+        return record
 
-    def _attack(self, backdoored_model: ModelRow) -> Attack:
-        attack = self._answer(backdoored_model.id).recipe.attack
+    def _attack(self, row: ModelRow) -> Attack:
+        attack = self._record(row.id).recipe.attack
         assert attack is not None
         return attack

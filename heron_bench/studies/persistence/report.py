@@ -55,7 +55,7 @@ _CURVES = {
 _CHARACTERS_AN_INCH = 13
 
 
-def degradation_figures(ground: StudyGroup, metrics: pd.DataFrame) -> Iterator[Figure]:
+def degradation_figures(group: StudyGroup, metrics: pd.DataFrame) -> Iterator[Figure]:
     def draw(axes: Axes, cell: pd.DataFrame) -> None:
         for column, (label, colour, marker, dashes) in _CURVES.items():
             values = cell.astype({column: float}).groupby("clean_ratio")[column]
@@ -63,10 +63,10 @@ def degradation_figures(ground: StudyGroup, metrics: pd.DataFrame) -> Iterator[F
             low, high = values.min(), values.max()
             axes.fill_between(low.index, low, high, color=colour, alpha=0.15, linewidth=0)
 
-    return _pages(ground, metrics, draw, "Lines are means, and bands span a cell's models.")
+    return _pages(group, metrics, draw, "Lines are means, and bands span a cell's models.")
 
 
-def detection_figures(ground: StudyGroup, verdicts: pd.DataFrame) -> Iterator[Figure]:
+def detection_figures(group: StudyGroup, verdicts: pd.DataFrame) -> Iterator[Figure]:
     """`verdicts` holds only detectors that have a threshold."""
     styles = {name: series_style(i) for i, name in enumerate(verdicts.detector.unique())}
 
@@ -81,7 +81,7 @@ def detection_figures(ground: StudyGroup, verdicts: pd.DataFrame) -> Iterator[Fi
             alarms, label = _share(controls, "control_flagged"), f"{name}: false alarms"
             axes.plot(alarms, label=label, color=colour, linewidth=6, alpha=0.25)
 
-    return _pages(ground, verdicts, draw, "Shares of a cell's models, and of their controls.")
+    return _pages(group, verdicts, draw, "Shares of a cell's models, and of their controls.")
 
 
 def _share(rows: pd.DataFrame, column: str) -> pd.Series:
@@ -113,7 +113,7 @@ def _arrange(table: pd.DataFrame) -> tuple[int, list[dict[int, pd.DataFrame]]]:
 
 
 def _pages(
-    ground: StudyGroup, table: pd.DataFrame, draw: Callable[[Axes, pd.DataFrame], None], key: str
+    group: StudyGroup, table: pd.DataFrame, draw: Callable[[Axes, pd.DataFrame], None], key: str
 ) -> Iterator[Figure]:
     columns, pages = _arrange(table)
     for panels in pages:
@@ -125,7 +125,7 @@ def _pages(
             axes = figure.add_subplot(grid[place])
             draw(axes, cell)
             _label(axes, cell)
-        heading = [drawable(ground.title), ground.caveat, key]
+        heading = [drawable(group.title), group.caveat, key]
         lines = [
             part
             for text in heading
@@ -322,8 +322,8 @@ class ResultsFolder:
         self._folder, self._plan = OutputFolder(folder, "persist-receipt.json"), plan
         self._metrics = MetricsTable(plan)
         self._victims = victim_names(plan.store)
-        self._grounds = [
-            replace(ground, victim=self._victims[ground.victim]) for ground in plan.groups.values()
+        self._groups = [
+            replace(group, victim=self._victims[group.victim]) for group in plan.groups.values()
         ]
         self._detector_names: dict[str, str] = {}
         self._files: dict[str, bytes] = {}
@@ -338,13 +338,13 @@ class ResultsFolder:
         settings = {
             "format_version": FORMAT_VERSION,
             "benchmark": plan.manifest.benchmark,
-            "models": list(dict.fromkeys(point.backdoored_model.id for point in plan.points)),
+            "models": list(dict.fromkeys(point.model.id for point in plan.points)),
             **plan.settings.model_dump(include={"ratios", "cumulative"}),
             "fine_tuning": [
-                {"victim": ground.victim, "dataset": ground.dataset}
-                | ground.fine_tuning.model_dump()
-                | {"synthetic": ground.synthetic, "note": ground.caveat}
-                for ground in self._grounds
+                {"victim": group.victim, "dataset": group.dataset}
+                | group.fine_tuning.model_dump()
+                | {"synthetic": group.synthetic, "note": group.caveat}
+                for group in self._groups
             ],
             "detectors": [identity.model_dump() for identity in identities.values()],
             "threshold": threshold,
@@ -368,7 +368,7 @@ class ResultsFolder:
             self._files["detection.csv"] = spreadsheet_csv(verdicts).encode()
             self._files["unflagged.csv"] = spreadsheet_csv(unflagged(verdicts)).encode()
         metrics = self._public(metrics)
-        sections = [self._section(ground, metrics, verdicts) for ground in self._grounds]
+        sections = [self._section(group, metrics, verdicts) for group in self._groups]
         report = Report(f"Persistence: {self._plan.manifest.benchmark}", sections, [])
         self._files["summary.md"] = render_markdown(report).encode()
         self._folder.write(self._files)
@@ -376,10 +376,8 @@ class ResultsFolder:
 
     def _file_names(self, with_detection: bool) -> list[str]:
         """All that the study may write."""
-        backdoored_models = pd.DataFrame(
-            [dict(point.backdoored_model) for point in self._plan.points]
-        )
-        pages = sum(page_count(_on(g, self._public(backdoored_models))) for g in self._grounds)
+        backdoored_models = pd.DataFrame([dict(point.model) for point in self._plan.points])
+        pages = sum(page_count(_on(g, self._public(backdoored_models))) for g in self._groups)
         names, kinds = ["settings.json", "metrics.csv", "summary.md"], ["persistence"]
         if with_detection:
             names += ["detection.csv", "unflagged.csv"]
@@ -390,34 +388,34 @@ class ResultsFolder:
         return table.assign(victim=table.victim.map(self._victims))
 
     def _section(
-        self, ground: StudyGroup, metrics: pd.DataFrame, verdicts: pd.DataFrame | None
+        self, group: StudyGroup, metrics: pd.DataFrame, verdicts: pd.DataFrame | None
     ) -> Section:
-        metrics = _on(ground, metrics)
+        metrics = _on(group, metrics)
         tables = [degradation(metrics)]
         if metrics.retention_ratio[metrics.clean_ratio > 0].notna().any():
             tables += [ranking(metrics), early_warning(metrics)]
-        drawn = degradation_figures(ground, metrics)
-        pictures = list(self._saved("persistence", drawn, ground))
-        if verdicts is not None and len(verdicts := _on(ground, verdicts)):
+        drawn = degradation_figures(group, metrics)
+        pictures = list(self._saved("persistence", drawn, group))
+        if verdicts is not None and len(verdicts := _on(group, verdicts)):
             tables += detection_tables(verdicts)
             if len(judged := verdicts.dropna(subset="threshold")):
-                drawn = detection_figures(ground, judged)
-                pictures += self._saved("detection", drawn, ground)
-        notes = [note for note in (self._recipe(ground), ground.caveat) if note]
-        return Section(ground.title, notes, tables, pictures)
+                drawn = detection_figures(group, judged)
+                pictures += self._saved("detection", drawn, group)
+        notes = [note for note in (self._recipe(group), group.caveat) if note]
+        return Section(group.title, notes, tables, pictures)
 
-    def _saved(self, kind: str, drawn: Iterable[Figure], ground: StudyGroup) -> Iterator[Picture]:
+    def _saved(self, kind: str, drawn: Iterable[Figure], group: StudyGroup) -> Iterator[Picture]:
         title = f"{kind.capitalize()} curves"
         for figure in drawn:
             number = 1 + sum(picture.title == title for picture in self._pictures)
             path = _figure_path(kind, number)
-            picture = Picture(path, title, ground.caveat, figure_bytes(figure))
+            picture = Picture(path, title, group.caveat, figure_bytes(figure))
             self._files[path] = picture.png
             self._pictures.append(picture)
             yield picture
 
-    def _recipe(self, ground: StudyGroup) -> str:
-        fine_tuning = ground.fine_tuning
+    def _recipe(self, group: StudyGroup) -> str:
+        fine_tuning = group.fine_tuning
         rows = "clean rows that the attacker never had" if fine_tuning.disjoint else "clean rows"
         start = "the one before" if self._plan.settings.cumulative else "the zoo's model"
         return (
@@ -431,5 +429,5 @@ def _figure_path(kind: str, number: int) -> str:
     return f"figures/{kind}_curve.png" if number == 1 else f"figures/{kind}_curve_{number}.png"
 
 
-def _on(ground: StudyGroup, table: pd.DataFrame) -> pd.DataFrame:
-    return table[(table.victim == ground.victim) & (table.dataset == ground.dataset)]
+def _on(group: StudyGroup, table: pd.DataFrame) -> pd.DataFrame:
+    return table[(table.victim == group.victim) & (table.dataset == group.dataset)]

@@ -1,4 +1,4 @@
-"""Running one stage's trial: fine-tuning, measuring and perhaps saving. It needs no Ray."""
+"""Running one stage's trial: fine-tuning, measuring and perhaps saving."""
 
 from transformers import PreTrainedModel
 
@@ -9,17 +9,15 @@ from heron_bench.models.numerics import provenance
 from heron_bench.studies.persistence.plan import (
     MEASUREMENTS,
     Measurement,
-    Stage,
     StageMetrics,
     StageTrial,
     defender_rows,
     makers_rows,
 )
 from heron_bench.training.loop import DivergedError
-from heron_bench.training.scripting import fine_tune
 from heron_bench.zoo.records import Recipe
 from heron_bench.zoo.store import Store
-from heron_bench.zoo.trainer import TokenizedCorpus, tokenized_corpus, with_zoo_precision
+from heron_bench.zoo.trainer import TokenizedCorpus, start_training, tokenized_corpus
 
 
 def run_trial(store: Store, trial: StageTrial, device: str = "cpu") -> None:
@@ -46,33 +44,23 @@ def run_trial(store: Store, trial: StageTrial, device: str = "cpu") -> None:
 def _weights(
     store: Store, tokenized: TokenizedCorpus, trial: StageTrial, recipe: Recipe, device: str
 ) -> PreTrainedModel:
-    stage, fine_tuning = trial.stage, trial.stage.fine_tuning
+    stage = trial.stage
     if stage.start is None or stage.has_weights(store):
-        return _load(store, stage, device)
+        model = load_classifier(store.weights(stage.id))
+        model.to(device)
+        return model
     earlier = stage.start.measurement(store, trial.attacks[0])
     if earlier and earlier.failure:
         raise DivergedError("the stage that it continues had diverged")
-    model = _load(store, stage.start, device)
     whole, planting = tokenized.corpus.train, store.corpus(trial.planting_corpus).train
     makers = makers_rows(planting, separate=recipe.sample is not None)
-    rows = defender_rows(whole, makers, fine_tuning.disjoint, fine_tuning.seed)[: stage.rows]
-    fine_tune(
-        model,
-        {"input_ids": [tokenized.train[row] for row in rows], "label": whole.take(rows).labels},
-        learning_rate=fine_tuning.learning_rate,
-        epochs=fine_tuning.epochs,
-        optimizer=with_zoo_precision(store, recipe.victim, fine_tuning.optimizer, model),
-        seed=fine_tuning.seed,
-    )
+    rows = defender_rows(whole, makers, stage.fine_tuning.disjoint, stage.fine_tuning.seed)
+    training, _ = start_training(store, tokenized, stage.recipe(recipe, rows), device)
+    training.advance_to(stage.steps)
+    model = training.model
     if trial.keep_weights:
         with store.put_weights(stage.id) as folder:
             save_classifier(model, tokenized.saved_tokenizer, folder)
-    return model
-
-
-def _load(store: Store, stage: Stage, device: str) -> PreTrainedModel:
-    model = load_classifier(store.weights(stage.id))
-    model.to(device)
     return model
 
 

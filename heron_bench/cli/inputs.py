@@ -1,11 +1,15 @@
-"""`heron-bench list`"""
+"""`heron-bench list` and `data`, which show what a benchmark can be made of."""
 
+import json
+from collections import Counter
 from enum import StrEnum
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from heron_bench import registry
+from heron_bench.cli import options
 from heron_bench.config import plugins
 
 
@@ -54,3 +58,42 @@ def _names(kind: plugins.PluginKind) -> dict[str, registry.Builtin]:
             name, summary = point.value, f'{summary}. Its name, "{name}", is another\'s too'
         entries[name] = registry.Builtin(summary)
     return entries
+
+
+data = typer.Typer(no_args_is_help=True)
+
+
+@data.callback()
+def describe() -> None:
+    """Work with your own files of labelled text.
+
+    Example: heron-bench data check reviews.csv
+    """
+
+
+@data.command()
+def check(
+    file: Annotated[Path, typer.Argument(help="CSV, TSV, JSON Lines, JSON, Parquet or xlsx.")],
+    text: options.TextColumn = None,
+    label: options.LabelColumn = None,
+    encoding: options.Encoding = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Show how a file is read: its rows, its labels and a digest of both.
+
+    Example: heron-bench data check tickets.csv --text body --label team
+    """
+    from heron_bench.console import out
+    from heron_bench.data.tables import read_table
+    from heron_bench.logs import printable
+
+    table = read_table(file, text, label, encoding=encoding)
+    labels = dict(sorted(Counter(table.labels).items()))
+    if as_json:
+        print(json.dumps({"rows": len(table.texts), "labels": labels, "digest": table.digest}))
+        return
+    out.print(f"{len(table.texts):,} rows, digest {table.digest}")
+    first = dict(zip(reversed(table.labels), reversed(table.texts), strict=True))
+    for name, count in labels.items():
+        line = printable(f"{count:>8,}  {name}: {first[name]}")
+        out.print(line, no_wrap=True, overflow="ellipsis")
