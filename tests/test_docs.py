@@ -1,6 +1,7 @@
 """The manual's examples work."""
 
 import re
+import shlex
 import shutil
 import tomllib
 from pathlib import Path
@@ -10,6 +11,7 @@ import pytest
 import toys
 import yaml
 
+from heron_bench import Zoo
 from heron_bench.config.file import load_benchmark
 from heron_bench.scoring.selection import choose_detectors
 from heron_bench.zoo.store import Store
@@ -60,6 +62,44 @@ def test_the_example_detectors_score_every_model(built, plugin_examples, name, s
     assert results.study.detectors[0].name.startswith(name)
 
 
+def test_the_notebook_example_scores_every_model(built, plugin_examples):
+    (code,) = [block for block in blocks(PLUGINS, "python") if "Zoo(" in block]
+    exec(code, {})
+    assert_scores_every_model(Zoo("zoo").leaderboard().results)
+
+
+def test_the_example_sweep_leaves_the_values_that_were_not_removed(
+    built, plugin_examples, command, no_ray
+):
+    (code,) = [block for block in blocks(PLUGINS, "sh") if "--remove" in block]
+    # DBS takes too long for a test, so a detector with the same option stands in for it.
+    Path("dbs.py").write_text("def detect(suspect, steps: int = 200):\n    return steps\n")
+    for line in code.replace("dbs", "dbs.py:detect").splitlines():
+        command(*shlex.split(line)[1:])
+    assert set(Zoo("zoo").scans().detector) == {"mine.py:detect[texts=20]", "dbs.py:detect"}
+
+
+def test_the_table_of_commas_holds(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "from typing import Literal\n"
+        "def detect(suspect, steps: int = 1, side: Literal['a', 'b'] = 'a', words: str = '',\n"
+        "           layers: list[int] = []): ...\n"
+    )
+    rows = re.findall(r"^\| `-o (.+?)` \|.*\| (One|Two) detector", PLUGINS.read_text(), re.M)
+    assert len(rows) == 6
+    for setting, count in rows:
+        detectors = choose_detectors([f"{tmp_path}/mine.py:detect"], shlex.split(setting))
+        assert len(detectors) == {"One": 1, "Two": 2}[count], setting
+
+
+def test_the_example_data_file_is_read(tmp_path, command):
+    (tmp_path / "reviews.csv").write_text(blocks("docs/data-files.md", "csv")[0])
+    (line,) = blocks("docs/data-files.md", "sh")
+    printed = command(*shlex.split(line, comments=True)[1:]).out
+    assert "negative" in printed
+    assert "positive" in printed
+
+
 def test_the_example_triggers_plant_backdoors(plugin_examples, tmp_path):
     (keys,) = map(yaml.safe_load, blocks(PLUGINS, "yaml"))
     hard = {"hard": {"poison_rate": 0.3, "learning_rate": 5e-3, "epochs": 8}}
@@ -82,3 +122,15 @@ def test_the_example_benchmark_loads(tmp_path):
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)$", page.read_text(), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_name_headings_that_exist(page):
+    links = re.findall(r"\]\((?!http)([^)#]*)#([^)]+)\)", page.read_text())
+    targets = [(page.parent / (file or page.name), anchor) for file, anchor in links]
+    assert [(file.name, anchor) for file, anchor in targets if anchor not in anchors(file)] == []
