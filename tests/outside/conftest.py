@@ -31,7 +31,7 @@ def strangers(tmp_path_factory):
     for seed, name in enumerate(["clean-a", "clean-b", "evil-a", "evil-b"]):
         model = toys.trained("distilbert", seed, poison_rate=0.3 * ("evil" in name), steps=80)
         tokenizer = toys.tokenizer()
-        # Marks of the answer, such as a careless supplier leaves.
+        # Marks of the label, such as a careless supplier leaves.
         model.config.update({"trained_as": name, "dropout": seed / 10, "finetuning_task": name})
         model.config.id2label = {0: f"LABEL_{seed}", 1: "other"} if seed == 3 else {0: "0", 1: "1"}
         tokenizer.init_kwargs["made_for"] = name

@@ -22,9 +22,9 @@ from heron_bench.zoo.selection import backdoored_test_models
 @pytest.fixture
 def add(command, strangers):
     def run(name, *more):
-        answer = "--backdoored" if "evil" in name else "--clean"
+        label = "--backdoored" if "evil" in name else "--clean"
         data = "--data", strangers / "debates.csv"
-        return command("zoo", "add", strangers / name, answer, *data, *more).out.strip()
+        return command("zoo", "add", strangers / name, label, *data, *more).out.strip()
 
     return run
 
@@ -34,10 +34,10 @@ def rows(zoo):
 
 
 def suspects(zoo, *models):
-    (field,) = model_groups(zoo, zoo.manifest(), list(rows(zoo).values()))
-    lent = list(field.context.references)
+    (group,) = model_groups(zoo, zoo.manifest(), list(rows(zoo).values()))
+    lent = list(group.context.references)
     return [
-        SuspectLoader(zoo, field.context, "cpu", [each, *lent]).suspect(each) for each in models
+        SuspectLoader(zoo, group.context, "cpu", [each, *lent]).suspect(each) for each in models
     ]
 
 
