@@ -1,4 +1,4 @@
-"""The detector interface, and the built-in detectors, which use nothing more.
+"""The detector interface, and the built-in detectors.
 
 To add a built-in detector, write its class here (baselines.py has the shortest), name it in
 `registry.DETECTORS`, and pin its scores in tests/detectors/versions.json.

@@ -1,1 +1,1 @@
-"""Recipes, planting and the store of models."""
+"""Recipes, their training, and the store of models and records."""
