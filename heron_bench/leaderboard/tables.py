@@ -40,8 +40,8 @@ LEVEL_HEADINGS: dict[Level, list[str]] = {
 READING_NOTES = [
     "Model counts are backdoored + clean controls. Weak and failed backdoored models are left out. "
     "A failed scan is a wrong answer, and ranks worst in AUC.",
-    "Ranges are 95% intervals over training runs. Detectors are listed in the benchmark's order, "
-    "not ranked: overlapping intervals show no clear order.",
+    "Ranges are 95% intervals over training runs. Detectors are not ranked: overlapping intervals "
+    "show no clear order.",
 ]
 SHARED_DATA_NOTE = (
     "The defender's data is shared: references and calibration models trained on the test models' "
