@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from heron_bench import console, pipeline
 from heron_bench.detectors.loader import Detector
-from heron_bench.errors import InputError
+from heron_bench.errors import BrokenDetectorError, InputError
 from heron_bench.executors import Executor
 from heron_bench.executors.local import LocalExecutor
 from heron_bench.pipeline import Benchmark, ScanOptions
@@ -90,6 +90,7 @@ class Zoo:
 
         return pd.DataFrame(model_table(self._store, self._store.manifest()))
 
+    @console.showing_warnings()
     def suspect(self, model: str) -> Suspect:
         """Exactly what a detector is handed. `model` is an id, or its beginning."""
         from heron_bench.scoring.suspects import SuspectLoader
@@ -97,10 +98,14 @@ class Zoo:
         store, manifest = self._store, self._store.manifest()
         rows = model_rows(store, manifest)
         row = find_model(rows, model)
-        context = suspect_context(store, manifest, rows, (row.victim, row.dataset))
+        group = row.victim, row.dataset
+        needed = [row.id, *suspect_context(store, manifest, rows, group).references]
+        if not all(map(store.has_weights, needed)):
+            pipeline.restore(store, needed, self._executor(local=True))
+        context = suspect_context(store, manifest, rows, group)
         with LocalExecutor(gpus_per_task=self._gpus) as executor:
             executor.prepare(store)
-            loader = SuspectLoader(store, context, executor.device, [row.id, *context.references])
+            loader = SuspectLoader(store, context, executor.device, needed)
             return loader.suspect(row.id)
 
     @console.showing_warnings()
@@ -126,10 +131,17 @@ class Zoo:
         store, scan_options = self._store, ScanOptions(timeout, retry_failed, keep_going)
         values = {key: [value] for key, value in (options or {}).items()} | dict(sweep or {})
         chosen, executor = self._detectors(detectors, values), self._executor(local)
-        if models is not None:
-            ids = [models] if isinstance(models, str) else list(models)
-            return pipeline.try_on(store, chosen, ids, executor, scan_options)
-        results = pipeline.score(store, chosen, executor, scan_options, Selection.parse(only))
+        try:
+            if models is not None:
+                ids = [models] if isinstance(models, str) else list(models)
+                return pipeline.try_on(store, chosen, ids, executor, scan_options)
+            results = pipeline.score(store, chosen, executor, scan_options, Selection.parse(only))
+        except BrokenDetectorError as broken:
+            # The detector's own exception lets a debugger open in the frame that raised it.
+            if isinstance(executor, LocalExecutor) and isinstance(executor.last_error, Exception):
+                executor.last_error.add_note(str(broken).removesuffix(" The first failure was:"))
+                raise executor.last_error from executor.last_error.__cause__
+            raise
         return pipeline.leaderboard(store, results, threshold)
 
     def remove(self, *detectors: str) -> None:

@@ -15,6 +15,10 @@ class InputError(ValueError):
     """Bad input. The message names the place and the remedy, and is shown with no traceback."""
 
 
+class BrokenDetectorError(InputError):
+    """A detector has never succeeded. Its traceback is in the notes."""
+
+
 class HarnessError(RuntimeError):
     """Work was left undone through no fault of the input. Repeating the command resumes it."""
 

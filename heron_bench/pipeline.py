@@ -126,11 +126,16 @@ def _build(scheduler: Scheduler, plan: BuildPlan) -> None:
     plan.save(store)
     scheduler.train(unfinished)
     count = len(plan.manifest.models)
-    console.say(
-        f"Trained {scheduler.trained} of the {count} models in {store.root}."
-        if scheduler.trained
-        else f"Nothing to train: all {count} models are in {store.root}."
-    )
+    done = f"Trained {scheduler.trained} of the {count} models in {store.root}."
+    if not scheduler.trained:
+        done = f"Nothing to train: all {count} models are in {store.root}."
+    console.say(f"{done} They are a part of the benchmark." if plan.selection.wanted else done)
+
+
+def restore(store: Store, models: Sequence[str], executor: Executor) -> None:
+    """Train those of the models again whose weights are gone."""
+    with _scheduler(store, executor) as scheduler:
+        scheduler.restore(models)
 
 
 def score(

@@ -77,6 +77,12 @@ def test_a_suspect_is_what_a_detector_is_handed(zoo, backdoored):
     assert list(tried.score) == [detect(suspect), detect(suspect, 2)]
 
 
+def test_an_evicted_suspect_is_trained_again(built, zoo, backdoored):
+    before = zoo.suspect(backdoored.id).model.classifier.bias
+    built.evict(backdoored.id)
+    assert zoo.suspect(backdoored.id).model.classifier.bias.equal(before)
+
+
 def test_two_functions_of_one_name_are_refused(zoo):
     with pytest.raises(InputError, match="Two different detectors are called"):
         zoo.score(lambda suspect: 1, lambda suspect: 2, local=True)

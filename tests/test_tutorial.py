@@ -202,7 +202,8 @@ def test_the_python_example_runs_in_ipython(example, shell, monkeypatch, capsys)
     assert list(cell("zoo.score(detect, local=True).scans.query('score == 7').score")) == [7, 7]
 
     cell("def detect(suspect):\n    secret = 6 * 111\n    return suspect.modle")
-    cell("zoo.score(detect, models=model_id, local=True, keep_going=True)")
+    with pytest.raises(AttributeError, match="has never succeeded"):
+        cell("zoo.score(detect, models=model_id, local=True)")
     monkeypatch.setattr(sys, "stdin", io.StringIO("p secret\nquit\n"))
     capsys.readouterr()
     cell("%debug")

@@ -21,6 +21,8 @@ class LocalExecutor:
         self._threads, self._may_use_gpu = max(int(cpus_per_task), 1), gpus_per_task != 0
         self._exit_stack = ExitStack()
         self.device = "cpu"
+        self.last_error: BaseException | None = None
+        """The last exception that a detector raised."""
 
     def __enter__(self) -> Self:
         return self
@@ -58,13 +60,13 @@ class LocalExecutor:
 
         def run(tasks: Sequence[Task], on_done: Callable[[Task, TaskResult], None]) -> None:
             for task in tasks:
-                on_done(task, run_task(store, task, self.device, _keep_for_debugger))
+                on_done(task, run_task(store, task, self.device, self._keep_for_debugger))
 
         yield run
 
-
-def _keep_for_debugger(error: BaseException) -> None:
-    if isinstance(error, bdb.BdbQuit):
-        raise KeyboardInterrupt from None
-    # `pdb.pm()` and IPython's %debug look here.
-    sys.last_type, sys.last_value, sys.last_traceback = type(error), error, error.__traceback__
+    def _keep_for_debugger(self, error: BaseException) -> None:
+        if isinstance(error, bdb.BdbQuit):
+            raise KeyboardInterrupt from None
+        self.last_error = error
+        # `pdb.pm()` and IPython's %debug look here, under names that differ between Pythons.
+        vars(sys).update(last_exc=error, last_value=error, last_traceback=error.__traceback__)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from heron_bench import registry
 from heron_bench.detectors.loader import Detector
-from heron_bench.errors import InputError
+from heron_bench.errors import BrokenDetectorError, InputError
 from heron_bench.hashing import digest
 from heron_bench.plugins.source import pack
 from heron_bench.scoring.records import (
@@ -170,9 +170,9 @@ class ScanPlan:
             if row.model in self._chosen
         )
 
-    def _broken(self, method: _Method) -> InputError:
+    def _broken(self, method: _Method) -> BrokenDetectorError:
         (_, first), *others = self._held[method]
-        error = InputError(
+        error = BrokenDetectorError(
             f"{self.names[method[0]]} failed {1 + len(others)} time(s) and has never succeeded, so "
             "the command stopped. To run it on every model anyway, with each failure as a wrong "
             "answer, pass --keep-going. The first failure was:"

@@ -20,6 +20,7 @@ from heron_bench.models.checkpoint import (
     load_backbone,
     load_classifier,
     longest_input,
+    quiet_transformers,
     resize_vocabulary,
     word_embeddings,
 )
@@ -134,7 +135,7 @@ class SuspectFactory:
     def _load(
         self, loader: Callable[[Path], PreTrainedModel], folder: Path, words: int | None = None
     ) -> PreTrainedModel:
-        with self.reading("a model"):
+        with self.reading("a model"), quiet_transformers():
             model = loader(folder)
         # The folder's name is the model's id, under which its label is filed.
         rename(model, self._victim_name)
