@@ -56,7 +56,7 @@ class Zoo:
         self._gpus = _number(gpus_per_task, "HERON_GPUS_PER_TASK")
 
     def __repr__(self) -> str:
-        return f"Zoo({str(self._store.root)!r})"
+        return f"Zoo({self._store.location!r})"
 
     def _repr_html_(self) -> str | None:
         return self.models().to_html(max_rows=60) if self._store.has(MANIFEST) else None

@@ -6,7 +6,7 @@ import os
 import platform
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 _NO_ROOM = re.compile(rf"(?:[Ee]rrno|os error) ({errno.ENOSPC}|{errno.EDQUOT}|{errno.EFBIG})\b")
 
@@ -48,6 +48,16 @@ def reporting_a_full_disk(doing: str) -> Iterator[None]:
     except Exception as error:
         require_room(error, doing)
         raise
+
+
+def positive_setting(variable: str, unit: str) -> float | None:
+    """The number in an environment variable, if it is set."""
+    if not (text := os.environ.get(variable)):
+        return None
+    with suppress(ValueError):
+        if (number := float(text)) > 0:
+            return number
+    raise InputError(f'{variable} is "{text}". It must be a number of {unit} above 0.')
 
 
 def suggest(name: str, choices: Iterable[str]) -> str:

@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -31,6 +32,7 @@ _QUIET_ENVIRONMENT = {
 }
 _LIBRARIES = ("ray", "ray.tune", "transformers", "huggingface_hub", "datasets")
 _STANDARD_ERROR = 2
+_NO_OUTPUT = logging.NullHandler()
 
 
 def quieten_libraries() -> None:
@@ -40,11 +42,27 @@ def quieten_libraries() -> None:
     logging.captureWarnings(True)
     root = logging.getLogger()
     if not root.handlers:
-        root.addHandler(logging.NullHandler())
+        root.addHandler(_NO_OUTPUT)
     for name in _LIBRARIES:
         logger = logging.getLogger(name)
         logger.handlers.clear()
         logger.propagate = True
+
+
+@contextmanager
+def logging_restored() -> Iterator[None]:
+    """Afterwards, undo what `quieten_libraries` did to the loggers and to warnings."""
+    loggers = map(logging.getLogger, _LIBRARIES)
+    before = [(logger, logger.handlers[:], logger.propagate) for logger in loggers]
+    show_warning = warnings.showwarning
+    try:
+        yield
+    finally:
+        if warnings.showwarning is not show_warning:
+            logging.captureWarnings(False)
+        logging.getLogger().removeHandler(_NO_OUTPUT)
+        for logger, handlers, propagate in before:
+            logger.handlers, logger.propagate = handlers, propagate
 
 
 @contextmanager

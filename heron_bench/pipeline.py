@@ -126,9 +126,9 @@ def _build(scheduler: Scheduler, plan: BuildPlan) -> None:
     plan.save(store)
     scheduler.train(unfinished)
     count = len(plan.manifest.models)
-    done = f"Trained {scheduler.trained} of the {count} models in {store.root}."
+    done = f"Trained {scheduler.trained} of the {count} models in {store.location}."
     if not scheduler.trained:
-        done = f"Nothing to train: all {count} models are in {store.root}."
+        done = f"Nothing to train: all {count} models are in {store.location}."
     console.say(f"{done} They are a part of the benchmark." if plan.selection.wanted else done)
 
 

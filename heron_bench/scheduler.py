@@ -72,7 +72,7 @@ class Scheduler:
     def require_disk(self, needed: int) -> None:
         if needed > (free := self.store.free_bytes()):
             raise InputError(
-                f"The missing models need {needed / 1e9:.1f} GB, and {self.store.root} has "
+                f"The missing models need {needed / 1e9:.1f} GB, and {self.store.location} has "
                 f"{free / 1e9:.1f} GB free. Make room, name another place with --zoo, or use "
                 "`run --evict`."
             )
@@ -106,7 +106,7 @@ class Scheduler:
         store.refresh()
         if crashed := sum(not trial.is_finished(store) for trial in unfinished):
             raise HarnessError(
-                f"{crashed} of {len(unfinished)} trials crashed; {store.log_path} has the cause. "
+                f"{crashed} of {len(unfinished)} trials crashed; {store.log_location} has the cause. "
                 "The others are saved, and repeating the command tries these again."
             )
         self.trained += len(saved)

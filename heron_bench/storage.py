@@ -58,8 +58,11 @@ class Record(Value, frozen=True):
         except FileNotFoundError:
             return None
 
+    def serialized(self) -> bytes:
+        return self.model_dump_json().encode() + b"\n"
+
     def write(self, path: Path) -> None:
-        write_text(path, self.model_dump_json() + "\n")
+        write_bytes(path, self.serialized())
 
 
 def parse_storable(text: str) -> Any:

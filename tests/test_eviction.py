@@ -98,7 +98,7 @@ def test_a_later_detector_gets_the_same_weights_again(built, saved, capsys):
     zoo = Zoo(built.root)
     before = zoo.score("distance", local=True).scans
     shutil.rmtree(built.root / "models")
-    shutil.rmtree(built.victim_path(built.manifest().victims["victim"]))
+    built.delete_victim(built.manifest().victims["victim"])
     zoo.score("always", local=True)
     assert "Warning" not in capsys.readouterr().err
     assert (len(saved), max(saved)) == (len(before) + 1, 5)

@@ -130,7 +130,7 @@ def remove(
 
     store = Store(folder)
     remove_outside(store, set(models))
-    console.say(f"Removed {len(set(models))} model(s) from {store.root}.")
+    console.say(f"Removed {len(set(models))} model(s) from {store.location}.")
 
 
 def import_(
@@ -171,7 +171,7 @@ def import_(
     }
     skipped = [f"{count} {reason}" for reason, count in counts.items() if count]
     rest = f" Skipped {', '.join(skipped)}." if skipped else ""
-    console.say(f"Imported {new} {split.value} models into {store.root}.{rest}")
+    console.say(f"Imported {new} {split.value} models into {store.location}.{rest}")
 
 
 def export(

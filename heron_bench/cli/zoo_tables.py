@@ -84,15 +84,15 @@ def _show_reasons(rows: Sequence[ModelRow]) -> None:
 
 
 def show_findings(
-    store: Store, manifest: Manifest, findings: Verification, moved_to: Path | None
+    store: Store, manifest: Manifest, findings: Verification, moved_to: Path | str | None
 ) -> None:
     def remedy(model: str) -> str:
         outside = manifest.outside.get(model)
         return f" Add or import it again from {outside.origin}." if outside else ""
 
     lines = [
-        f"Damaged: {path.relative_to(store.root)}: {cause}.{remedy(path.name)}"
-        for path, cause in findings.damaged.items()
+        f"Damaged: {name}: {cause}.{remedy(Path(name).name)}"
+        for name, cause in findings.damaged.items()
     ]
     lines += [f"Wrong metrics: {model}: {cause}." for model, cause in findings.mismeasured.items()]
     lines += [f"Missing: models/{model}.{remedy(model)}" for model in findings.evicted]
@@ -101,9 +101,9 @@ def show_findings(
             f"What was wrong is now in {moved_to}, and `zoo verify --undo` puts it back. "
             "Repeat the `heron-bench zoo build`, `add` or `import` that made it."
         )
-    elif findings.mismeasured or any(path.exists() for path in findings.damaged):
+    elif findings.mismeasured or any(map(store.exists, findings.damaged)):
         lines.append("Nothing was changed. `heron-bench zoo verify --repair` sets these aside.")
-    if findings.evicted or (not moved_to and not all(map(Path.exists, findings.damaged))):
+    if findings.evicted or (not moved_to and not all(map(store.exists, findings.damaged))):
         lines.append(
             "The records of what is missing are kept. Put it back, or repeat the "
             "`heron-bench zoo build`, `add` or `import` that made it."

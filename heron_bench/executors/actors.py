@@ -69,7 +69,7 @@ class Scanners:
         self._scanner: Any = ray.remote(num_cpus=resources.cpus, num_gpus=resources.gpus)(Scanner)
         self._idle: list[_Actor] = []
         self._calls: dict[Any, _Actor] = {}
-        self._queueing = SchedulingTimeout(resources)
+        self._scheduling = SchedulingTimeout(resources)
         self._slots, self._slots_counted = 0, -math.inf
         self._most_actors = self._failed_starts = 0
 
@@ -94,7 +94,7 @@ class Scanners:
                 self._settle(call, backlog)
             for call in busy:
                 self._cut_off_if_overdue(call, now, backlog)
-            self._queueing.check(served=any(actor.node for actor in self._actors()))
+            self._scheduling.check(served=any(actor.node for actor in self._actors()))
 
     def _actors(self) -> list[_Actor]:
         return [*self._idle, *self._calls.values()]
@@ -134,7 +134,7 @@ class Scanners:
         try:
             result = ray.get(call)
         except RayError as error:
-            self._bury(actor, error, backlog)
+            self._handle_failure(actor, error, backlog)
             return
         job, actor.job = actor.job, None
         if actor.node is None:
@@ -160,7 +160,7 @@ class Scanners:
             message = f"It ran past the limit of {self._timeout:g} s a scan."
             backlog.finish(job, job.task.failed("Timeout", message, seconds))
 
-    def _bury(self, actor: _Actor, error: RayError, backlog: _Backlog) -> None:
+    def _handle_failure(self, actor: _Actor, error: RayError, backlog: _Backlog) -> None:
         """Blame the detector only for the second death of a task on a node that is still up."""
         log.error("An actor failed: %s", error)
         ray.kill(actor.handle)
@@ -190,7 +190,7 @@ class Scanners:
 
     def _giving_up(self, reason: str) -> HarnessError:
         return HarnessError(
-            f"{reason.rstrip('.')}. {self._store.log_path} has more. Finished scans are kept."
+            f"{reason.rstrip('.')}. {self._store.log_location} has more. Finished scans are kept."
         )
 
 

@@ -6,7 +6,6 @@ import socket
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
 
 from heron_bench.errors import HarnessError, InputError
 
@@ -24,8 +23,8 @@ class TaskResources:
 
     cpus: float
     gpus: float
-    mark: Path
-    """A file in the zoo that only this command has, holding the driver's version."""
+    sentinel: str
+    """The name of a file in the zoo that only this command has."""
     patience: float
     """For how many seconds on end the cluster may run none of this command's tasks."""
     may_grow: bool
@@ -73,8 +72,9 @@ class SchedulingTimeout:
         waited, resources = time.monotonic() - self._since, self._resources
         if waited > resources.patience:
             raise HarnessError(
-                f"Ray found no room for a task of {resources} in {resources.patience:g} s: {self._why()}. "
-                f"Finished work is kept. Repeat the command, or raise {WAIT_VARIABLE}."
+                f"Ray found no room for a task of {resources} in {resources.patience:g} s: "
+                f"{self._why()}. Finished work is kept. Repeat the command, or raise "
+                f"{WAIT_VARIABLE}."
             )
         if waited > _SECONDS_BEFORE_A_WARNING and not self._warned:
             self._warned = True
@@ -109,7 +109,7 @@ def default_gpu_share(model_bytes: int, nodes: Iterable[Resources]) -> float:
     if not (memories := [_gigabytes(node) for node in nodes if node.get("GPU")]):
         return 0
     needed = next(size for most, size in _TASK_GIGABYTES.items() if model_bytes <= most)
-    return next((resources for resources in _SHARES if resources * min(memories) >= needed), 1)
+    return next((share for share in _SHARES if share * min(memories) >= needed), 1)
 
 
 def _gigabytes(node: Resources) -> int:

@@ -15,7 +15,7 @@ from ray.tune.search import BasicVariantGenerator
 from heron_bench.errors import HarnessError, InputError
 from heron_bench.executors import Job, TrainingJob
 from heron_bench.executors.resources import SchedulingTimeout, TaskResources
-from heron_bench.executors.worker import prepare_worker, require_shared_zoo, require_sound_worker
+from heron_bench.executors.worker import prepare_worker, require_sound_worker
 from heron_bench.logs import quieten_libraries
 from heron_bench.zoo.store import Store
 
@@ -72,12 +72,13 @@ def _run_point(
 ) -> dict[str, Any]:
     trial, refusal = trials[config["point"]["index"]], None
     try:
-        require_shared_zoo(store, resources)
-        device = prepare_worker(store, resources.cpus)
+        device = prepare_worker(store, resources)
         pkgutil.resolve_name(work)(store, trial, device)
     except (InputError, HarnessError) as error:
         refusal = error
-    # Tune prints a line, however quiet it is set, for a trial that reports no figure.
+    else:
+        store.save_log()
+    # Tune prints a line, however quiet it is set, for a trial that reports no metric.
     return {"models": len(trial.makes), "refusal": refusal}
 
 
@@ -111,9 +112,9 @@ class _Reporter(tune.Callback):
     """
 
     def __init__(
-        self, search: _GridInOrder, queueing: SchedulingTimeout, on_done: Callable[[Any], None]
+        self, search: _GridInOrder, scheduling: SchedulingTimeout, on_done: Callable[[Any], None]
     ) -> None:
-        self._search, self._queueing, self._on_done = search, queueing, on_done
+        self._search, self._scheduling, self._on_done = search, scheduling, on_done
         self._running: set[TuneTrial] = set()
         self._crashed: deque[TuneTrial] = deque()
         self._ended: deque[TuneTrial] = deque()
@@ -136,7 +137,7 @@ class _Reporter(tune.Callback):
         self._ended.append(trial)
 
     def on_step_end(self, iteration: int, trials: Any, **_: Any) -> None:
-        self._queueing.check(served=bool(self._running))
+        self._scheduling.check(served=bool(self._running))
         self._running.difference_update(self._crashed, self._ended)
         while self._crashed:
             self._log_crash(self._crashed.popleft())

@@ -11,11 +11,9 @@ from functools import cache
 
 import ray
 
-from heron_bench import __version__
 from heron_bench.errors import HarnessError, InputError, require_room
-from heron_bench.executors import resources as gpus
 from heron_bench.executors.reaper import Reaper
-from heron_bench.executors.resources import TaskResources
+from heron_bench.executors.resources import TaskResources, gpu_device
 from heron_bench.logs import log_to, quieten_libraries
 from heron_bench.scoring.records import Task, TaskResult
 from heron_bench.zoo.store import Store
@@ -23,19 +21,7 @@ from heron_bench.zoo.store import Store
 _PACKAGE = __name__.partition(".")[0]
 # A detector's program may have a watcher that deletes its files once the worker is gone.
 _SECONDS_TO_TIDY_UP = 2
-
-
-def require_shared_zoo(store: Store, resources: TaskResources) -> None:
-    """Refuse a node that lacks the driver's zoo, even if it has a copy at the same path."""
-    worker = f"The Ray worker on {socket.gethostname()}"
-    if not os.access(resources.mark, os.R_OK):
-        raise InputError(
-            f"{worker} cannot see {store.root}. Every node must mount the zoo at that path."
-        )
-    if not (os.access(store.root, os.W_OK) and os.access(store.log_path, os.W_OK)):
-        raise InputError(f"{worker} may not write to {store.root}. Check its mount and its user.")
-    if (version := resources.mark.read_text()) != __version__:
-        raise InputError(f"{worker} has heron-bench {__version__}. Install {version} there.")
+_SECONDS_OF_A_LONG_TASK = 1
 
 
 def require_sound_worker(failure: object, doing: str) -> None:
@@ -54,8 +40,9 @@ def _reaper() -> Reaper:
 
 
 @cache
-def prepare_worker(store: Store, cpus: float) -> str:
-    """Send all output to the zoo's log, and return the device that Ray allotted."""
+def prepare_worker(store: Store, resources: TaskResources) -> str:
+    """Check the zoo, send all output to its log, and return the device that Ray allotted."""
+    store.require_sentinel(resources.sentinel)
     with store.log_path.open("ab") as log:
         for stream in sys.stdout, sys.stderr:
             os.dup2(log.fileno(), stream.fileno())
@@ -67,7 +54,8 @@ def prepare_worker(store: Store, cpus: float) -> str:
         "Working on node %s (%s) with %s",
         *(context.get_node_id()[:8], socket.gethostname(), context.get_assigned_resources()),
     )
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", str(cpus > 1).lower())
+    store.save_log()
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", str(resources.cpus > 1).lower())
     # Ray misses a detector's processes that have left the worker's process group.
     os.environ.update(_reaper().environment)
 
@@ -80,12 +68,9 @@ def prepare_worker(store: Store, cpus: float) -> str:
 
     gc.freeze()
     gc.enable()
-    torch.set_num_threads(max(int(cpus), 1))
+    torch.set_num_threads(max(int(resources.cpus), 1))
     keep_freed_memory()
-    return gpus.gpu_device() if ray.get_gpu_ids() else "cpu"
-
-
-_SECONDS_OF_A_LONG_TASK = 1
+    return gpu_device() if ray.get_gpu_ids() else "cpu"
 
 
 class Scanner:
@@ -94,23 +79,25 @@ class Scanner:
         return str(ray.get_runtime_context().get_node_id())
 
     def start(self, store: Store, resources: TaskResources) -> None:
-        require_shared_zoo(store, resources)
-        self._store, self._device = store, prepare_worker(store, resources.cpus)
+        self._store, self._device = store, prepare_worker(store, resources)
         # Ray would raise SystemExit in the running detector, which would get the blame.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         from heron_bench.models.numerics import release_freed_memory
         from heron_bench.scoring.runner import run_task
 
-        self._perform, self._release_memory = run_task, release_freed_memory
+        self._run_task, self._release_memory = run_task, release_freed_memory
 
     def run_task(self, task: Task) -> TaskResult:
         started = time.perf_counter()
+        self._store.refresh()
         try:
-            result = self._perform(self._store, task, self._device)
+            result = self._run_task(self._store, task, self._device)
         except Exception:
             raise
         except BaseException as error:  # No signal reaches an actor, so a detector raised it.
             result = task.failed(type(error).__name__, "", time.perf_counter() - started)
+        finally:
+            self._store.save_log()
         # A short task leaves few gaps in the heap, and would spend its time on page faults.
         if time.perf_counter() - started > _SECONDS_OF_A_LONG_TASK:
             self._release_memory()

@@ -10,7 +10,6 @@ from pydantic import JsonValue
 
 from heron_bench.detectors.loader import Identity, shown_option
 from heron_bench.errors import InputError, suggest
-from heron_bench.hashing import digest
 from heron_bench.scoring.results import DetectorNote, Results
 from heron_bench.zoo.store import Store
 
@@ -36,8 +35,7 @@ def victim_names(store: Store) -> dict[str, str]:
     folders = [
         name
         for name, checksum in victims.items()
-        if store.victim_path(checksum).is_dir()
-        and not store.victim_path(f"pin-{digest(name)}.json").is_file()
+        if store.has_victim(checksum) and not store.pin(name)
     ]
     return _victim_names(list(victims), folders)
 

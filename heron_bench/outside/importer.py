@@ -1,9 +1,7 @@
 """Checking outside models and storing them in a zoo. `zoo add` and `zoo import` share this."""
 
-import filecmp
 import json
 import logging
-import tempfile
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -29,7 +27,6 @@ from heron_bench.outside.labels import (
     first_of_each_class,
     match_labels,
 )
-from heron_bench.storage import UNFINISHED_PREFIX
 from heron_bench.zoo.outside import MAX_LENGTH, measure_outside, outside_corpus
 from heron_bench.zoo.records import (
     NO_CHECKPOINT,
@@ -144,9 +141,9 @@ class Importer:
 
     def stored_victim(self, name: str) -> Victim | None:
         checksum = self.manifest.victims.get(name)
-        if checksum is None or not self.store.victim_path(checksum).is_dir():
+        if checksum is None or not self.store.has_victim(checksum):
             return None
-        return Victim(name, checksum, self.store.victim_path(checksum))
+        return Victim(name, checksum, self.store.victim(checksum))
 
     def check(self, outside: OutsideModel, victim: Victim, dataset: ZooDataset) -> None:
         if self.manifest.victims.get(victim.name) not in (None, NO_CHECKPOINT, victim.digest):
@@ -172,7 +169,7 @@ class Importer:
             )
 
     def victim_without_checkpoint(self, name: str) -> Victim:
-        return Victim(name, NO_CHECKPOINT, self.store.victim_path(NO_CHECKPOINT))
+        return Victim(name, NO_CHECKPOINT, self.store.victim(NO_CHECKPOINT))
 
     def add(
         self,
@@ -218,8 +215,8 @@ class Importer:
         metrics: OutsideMetrics,
     ) -> tuple[str, bool]:
         store, has_checkpoint = self.store, victim.digest != NO_CHECKPOINT
-        with tempfile.TemporaryDirectory(dir=store.root, prefix=UNFINISHED_PREFIX) as scratch:
-            folder, labels = Path(scratch) / "model", dataset.corpus.label_names
+        with store.scratch() as scratch:
+            folder, labels = scratch / "model", dataset.corpus.label_names
             base = victim.folder if has_checkpoint else None
             save_anonymous(outside.model, outside.tokenizer, labels, base, folder)
             _require_same_logits(outside, folder, dataset)
@@ -269,13 +266,10 @@ class Importer:
     ) -> ModelEntry | None:
         """The benchmark's own model with these weights, which would otherwise count twice."""
         for entry in self.manifest.models:
-            if entry.group == (victim.name, dataset.name) and entry.id not in self.manifest.outside:
-                # A comparison ends at the first difference, so a large zoo is hardly read.
-                same, _, _ = filecmp.cmpfiles(
-                    folder, self.store.model_path(entry.id), ["model.safetensors"], shallow=False
-                )
-                if same:
-                    return entry
+            is_own = entry.id not in self.manifest.outside
+            is_alike = is_own and entry.group == (victim.name, dataset.name)
+            if is_alike and self.store.has_same_weights(entry.id, folder):
+                return entry
         return None
 
 
@@ -310,7 +304,7 @@ def _require_same_label(
         raise InputError(
             f"{outside.origin} has the weights of {twin.id}, a "
             f"{'backdoored' if backdoored else 'clean'} {twin.split} model of the benchmark in "
-            f"{store.root}. To keep both, use another zoo, or add it with another --victim."
+            f"{store.location}. To keep both, use another zoo, or add it with another --victim."
         )
 
 

@@ -37,7 +37,7 @@ from heron_bench.scoring.records import ScanStore
 from heron_bench.scoring.runner import fitted_scores, read_fitted_state, run_detector, scan_call
 from heron_bench.scoring.status import ModelGroup, ScanStatus, model_groups
 from heron_bench.scoring.suspects import SuspectFactory
-from heron_bench.storage import Record, remove
+from heron_bench.storage import Record
 from heron_bench.zoo.quality import finished_rows
 from heron_bench.zoo.records import NO_CHECKPOINT, Recipe
 from heron_bench.zoo.selection import narrowed
@@ -260,7 +260,7 @@ def _train(
     finally:
         # The user's texts may be private, and the base is large.
         cache.delete(DATASETS, corpus.key)
-        remove(cache.victim_path(victim.digest))
+        cache.delete_victim(victim.digest)
 
 
 @dataclass
@@ -312,15 +312,15 @@ def borrow_references(
     scanned.load_base(base, context.victim_name)
     scan_store = ScanStore.of(store, detector)
     if not group.calibration or not group.suits(scan_store):
-        raise InputError(f"{store.root} has too few calibration models for {name} to borrow.")
+        raise InputError(f"{store.location} has too few calibration models for {name} to borrow.")
     if not (status := ScanStatus(scan_store, group)).is_complete:
         raise InputError(
-            f"{name} has not scanned all of {store.root}. First run `heron-bench score` with the "
+            f"{name} has not scanned all of {store.location}. First run `heron-bench score` with the "
             "same --zoo, --detector and options."
         )
     calibration = calibrate(scan_store.note(), group.calibration, status.rows, "calibrated")
     if calibration.threshold is None or not calibration.clean:
-        raise InputError(f"{name} failed on the calibration models of {store.root}.")
+        raise InputError(f"{name} failed on the calibration models of {store.location}.")
     benchmark = store.manifest().benchmark
     source = f"{calibration.clean} clean calibration models of {benchmark}, {group.dataset}"
     if calibration.source == "own":
@@ -350,20 +350,20 @@ def _lending_group(
     manifest = store.manifest()
     rows = narrowed(finished_rows(store, manifest), victim=victim, dataset=dataset)
     if not (found := model_groups(store, manifest, rows)):
-        raise InputError(f"{store.root} has no usable models to lend.")
+        raise InputError(f"{store.location} has no usable models to lend.")
     group, *others = found
     if others:
         raise InputError(
-            f"{store.root} has several datasets or victims. Choose with --dataset and --base."
+            f"{store.location} has several datasets or victims. Choose with --dataset and --base."
         )
     context = group.context
     if (theirs := manifest.datasets[group.dataset].classes) != classes:
         raise InputError(f"{group.dataset} has {theirs} classes, and the model {classes}.")
     if context.victim == NO_CHECKPOINT:
-        raise InputError(f"{store.root} has no checkpoint of {context.victim_name} to lend.")
+        raise InputError(f"{store.location} has no checkpoint of {context.victim_name} to lend.")
     if not context.references:
         raise InputError(
-            f"{store.root} has no reference model of {context.victim_name} on {group.dataset} to "
+            f"{store.location} has no reference model of {context.victim_name} on {group.dataset} to "
             "lend. Add a clean one with `heron-bench zoo add --split reference`."
         )
     return group

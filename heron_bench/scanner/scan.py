@@ -70,7 +70,7 @@ def scan(
         name = f"{name}@{revision}"
     if references < _FEWEST_REFERENCES:
         raise InputError(f"A scan needs at least {_FEWEST_REFERENCES} references.")
-    store = Store(zoo) if zoo else None  # type: ignore[arg-type]
+    store = Store(zoo) if zoo else None
     chosen = _detector(detector, options or {}, store.manifest().detectors if store else ())
     source, table = _read(data, text, label, encoding)
 

@@ -57,7 +57,7 @@ class ScanPlan:
         """With `keep_going`, a detector that never succeeds is still run on every model."""
         require_calibration(manifest, detectors)
         if not any(entry.split == "test" for entry in manifest.models):
-            raise InputError(f"{store.root} has no test models. Add or import some.")
+            raise InputError(f"{store.location} has no test models. Add or import some.")
         self.store, self._manifest, self._keep_going = store, manifest, keep_going
         self.groups: list[ModelGroup] = []
         self.scan_stores = named_apart([ScanStore.of(store, detector) for detector in detectors])
@@ -81,7 +81,7 @@ class ScanPlan:
             rows = finished_rows(store, manifest)
             if not any(row.split == "test" and row.status == "ok" for row in rows):
                 raise InputError(
-                    f"No attack in {store.root} succeeded, so there is nothing to grade. "
+                    f"No attack in {store.location} succeeded, so there is nothing to grade. "
                     "`heron-bench zoo show` says why. Raise poison_rate, learning_rate or epochs, "
                     "and build again."
                 )
@@ -224,7 +224,7 @@ def collect(
         _report_failures(scan_store, statuses)
     if not notes:
         raise InputError(
-            f"No detector has scanned all the current models in {store.root}. "
+            f"No detector has scanned all the current models in {store.location}. "
             "Run `heron-bench score --detector NAME` first."
         )
     return Results(_study(store, manifest, models, notes), models, scans)
@@ -264,7 +264,7 @@ def _report_failures(scan_store: ScanStore, statuses: list[ScanStatus]) -> None:
         message = next(failure.message for failure in failures if failure.kind == kind)
         log.warning(
             "%s failed %d time(s) with %s: %s (see %s; `score --retry-failed` tries again)",
-            *(scan_store.name, count, kind, message, scan_store.store.log_path),
+            *(scan_store.name, count, kind, message, scan_store.store.log_location),
         )
 
 

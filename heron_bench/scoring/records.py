@@ -1,6 +1,5 @@
 """What a zoo stores about detectors, and the tasks that make those records."""
 
-import os
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -91,7 +90,7 @@ class ScanStore:
     @classmethod
     def of(cls, store: Store, detector: Detector) -> "ScanStore":
         source = detector.file_source
-        file = os.path.relpath(source.main, store.root.resolve()) if source else None
+        file = store.relative_path(source.main) if source else None
         described = detector.identity.model_dump(exclude={"format_version"})
         entry = DetectorEntry(
             file=file, calibration_optional=detector.calibration_optional, **described
@@ -100,9 +99,7 @@ class ScanStore:
 
     @property
     def file(self) -> Path | None:
-        return (
-            (self.store.root.resolve() / file).resolve() if (file := self.identity.file) else None
-        )
+        return self.store.absolute_path(file) if (file := self.identity.file) else None
 
     def note(self, used: Mapping[str, str] | None = None) -> DetectorNote:
         """How results name it, given the checksums of the references and calibration it used."""

@@ -21,7 +21,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from safetensors.torch import load_file, save
+from safetensors.torch import load, save
 
 from heron_bench.config.plugins import shown_name
 from heron_bench.detectors.interface import Features, Finding
@@ -292,7 +292,8 @@ def run_task(
 def read_fitted_state(
     store: Store, detector_key: str, fitted_state: str, device: str
 ) -> dict[str, torch.Tensor]:
-    return load_file(store.tensors(fitted_states_of(detector_key), fitted_state), device)
+    tensors = load(store.tensors(fitted_states_of(detector_key), fitted_state))
+    return {name: tensor.to(device) for name, tensor in sorted(tensors.items())}
 
 
 def _call(

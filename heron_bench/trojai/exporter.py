@@ -52,7 +52,7 @@ def export_split(
     manifest = store.manifest()
     rows = [r for r in finished_rows(store, manifest) if r.split == split and r.status == "ok"]
     if not rows:
-        raise InputError(f"{store.root} has no usable {split} models. Choose another --split.")
+        raise InputError(f"{store.location} has no usable {split} models. Choose another --split.")
     _require_empty(out)
     corpus = cache(store.corpus)
     advance = progress("Exporting", len(rows), len(rows))

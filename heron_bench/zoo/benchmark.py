@@ -1,6 +1,5 @@
 """Finding a zoo's own benchmark again, wherever the project has been copied or moved to."""
 
-import os
 from contextlib import chdir
 from dataclasses import replace
 from pathlib import Path
@@ -22,9 +21,7 @@ def source_of(benchmark: BenchmarkFile, store: Store) -> BenchmarkPath | None:
         return None
     path = benchmark.folder.resolve() / (benchmark.path.name if benchmark.path else _NO_FILE)
     content = None if benchmark.path else to_jsonable_python(benchmark.document.data)
-    return BenchmarkPath(
-        from_zoo=os.path.relpath(path, store.root.resolve()), absolute=str(path), content=content
-    )
+    return BenchmarkPath(from_zoo=store.relative_path(path), absolute=str(path), content=content)
 
 
 def stated_detectors(store: Store, manifest: Manifest) -> list[DetectorSpec]:
@@ -60,11 +57,11 @@ def own_benchmark(store: Store) -> BenchmarkFile:
 def unknown_source(store: Store, manifest: Manifest) -> InputError:
     lost = f"{manifest.source.absolute} is gone" if manifest.source else "its file is not known"
     return InputError(
-        f"{store.root} holds the benchmark {manifest.benchmark}, and {lost}. Name the file, as in "
+        f"{store.location} holds the benchmark {manifest.benchmark}, and {lost}. Name the file, as in "
         f"`heron-bench zoo build {manifest.benchmark}.yaml`."
     )
 
 
 def _path(store: Store, source: BenchmarkPath) -> Path:
-    beside, original = (store.root.resolve() / source.from_zoo).resolve(), Path(source.absolute)
+    beside, original = store.absolute_path(source.from_zoo), Path(source.absolute)
     return original if original.is_file() and not beside.is_file() else beside

@@ -161,7 +161,7 @@ def finished_rows(store: Store, manifest: Manifest) -> list[ModelRow]:
     rows = model_rows(store, manifest)
     if missing := len(manifest.models) - len(rows):
         raise InputError(
-            f"{missing} of the {len(manifest.models)} models in {store.root} are not finished. "
+            f"{missing} of the {len(manifest.models)} models in {store.location} are not finished. "
             "Repeat the `heron-bench zoo build` command, which goes on where it stopped."
         )
     return rows

@@ -151,6 +151,13 @@ class Version1Checksums(Record, frozen=True):
     checksums: dict[str, str]
 
 
+class Pin(Record, frozen=True):
+    """What a hub id meant when this zoo first used it."""
+
+    victim: str
+    digest: str
+
+
 class Precision(Record, frozen=True):
     """What `precision: auto` means for one victim in this zoo, whatever the hardware."""
 

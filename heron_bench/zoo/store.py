@@ -1,21 +1,23 @@
-"""Where a zoo keeps its records and weights. Only this module knows the folder's layout."""
+"""Where a zoo keeps its records and weights. Only this module knows the layout of its files."""
 
 import os
 import re
-import shutil
+import secrets
+import socket
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Generic, Literal, NamedTuple, TypeVar
+from urllib.parse import unquote
 
-import filelock
-
+from heron_bench import __version__
 from heron_bench.data.corpus import Corpus
 from heron_bench.errors import InputError
-from heron_bench.hashing import cached_checksum
-from heron_bench.storage import UNFINISHED_PREFIX, Record, atomic, remove, write_bytes, write_text
+from heron_bench.hashing import cached_checksum, digest, folder_checksum
+from heron_bench.storage import UNFINISHED_PREFIX, Record, write_text
+from heron_bench.zoo.backend import Backend, Folder
 from heron_bench.zoo.records import (
     NO_CHECKPOINT,
     ControlASR,
@@ -23,6 +25,7 @@ from heron_bench.zoo.records import (
     Inputs,
     Manifest,
     OutsideRecord,
+    Pin,
     Precision,
     TrainingRecord,
     Version1Checksums,
@@ -33,6 +36,8 @@ R = TypeVar("R", bound=Record)
 D = TypeVar("D", bound=Derived)
 State = Literal["planned", "trained", "evicted", "failed"]
 
+_URL = re.compile(r"(\w[\w+]+):/+(.*)")
+_NOTICE_FILE = "BACKDOORED-MODELS.txt"
 _NOTICE = """\
 This folder holds text classifiers with deliberately planted backdoors, made or gathered by
 heron-bench for testing detectors. Do not deploy them, and do not share them without this notice.
@@ -46,6 +51,9 @@ class Kind(Generic[R]):
     prefix: str
     record: type[R]
 
+    def name(self, key: str = "", suffix: str = ".json") -> str:
+        return f"{self.prefix}{key}{suffix}"
+
 
 class Stored(NamedTuple, Generic[D]):
     key: str
@@ -57,64 +65,94 @@ CONTROL_ASRS = Kind("answers/", ControlASR)
 OUTSIDE = Kind("outside/", OutsideRecord)
 DATASETS = Kind("datasets/", Corpus)
 PRECISIONS = Kind("victims/precision-", Precision)
+PINS = Kind("victims/pin-", Pin)
 MANIFEST = Kind("heron-zoo", Manifest)
 _VERSION_1 = Kind("version-1-checksums", Version1Checksums)
 
 
 def write_notice(folder: Path) -> None:
-    write_text(folder / "BACKDOORED-MODELS.txt", _NOTICE)
+    write_text(folder / _NOTICE_FILE, _NOTICE)
 
 
-@dataclass(frozen=True)
+def model_folder(model: str) -> str:
+    return f"models/{model}"
+
+
+def victim_folder(checksum: str) -> str:
+    return f"victims/{checksum}"
+
+
+@dataclass(frozen=True, init=False)
 class Store:
-    """No record holds the zoo's location, so the folder can be moved or copied."""
+    """No record holds the zoo's location, so a zoo can be moved, or copied to or from a bucket."""
 
-    root: Path
+    location: str
+    """An absolute path, since Ray's workers run in another folder, or a URL."""
 
-    def __post_init__(self) -> None:
-        if re.match(r"\w\w+:/", str(self.root)):
-            raise InputError(f"A zoo must be a folder, and {self.root} is a URL. Mount it first.")
-        # Ray's workers run in another folder.
-        object.__setattr__(self, "root", Path(self.root).expanduser().absolute())
+    def __init__(self, location: str | Path) -> None:
+        object.__setattr__(self, "location", _normalized(location))
+        self._backend.connect()
 
     @property
-    def log_path(self) -> Path:
-        return self.root / "heron-bench.log"
+    def _backend(self) -> Backend:
+        return _backend(self.location)
+
+    @property
+    def root(self) -> Path | str:
+        """Like every path that may be a URL, this is for people and for tests to look at."""
+        return self._backend.path("")
+
+    def relative_path(self, file: Path) -> str:
+        """How a record names a user's file, so that a project can be moved with its zoo."""
+        root = self.root
+        return os.path.relpath(file, root.resolve()) if isinstance(root, Path) else str(file)
+
+    def absolute_path(self, relative_path: str) -> Path:
+        """A zoo that was copied into a bucket is taken to have been `./zoo`."""
+        root = self.root if isinstance(self.root, Path) else Path("zoo")
+        return (root.resolve() / relative_path).resolve()
+
+    def refresh(self) -> None:
+        """See what other processes wrote."""
+        self._backend.refresh()
 
     # Records
 
-    def path(self, kind: Kind[R], key: str = "") -> Path:
-        return self.root / f"{kind.prefix}{key}.json"
+    def path(self, kind: Kind[R], key: str = "") -> Path | str:
+        return self._backend.path(kind.name(key))
 
     def has(self, kind: Kind[R], key: str = "") -> bool:
-        return self.path(kind, key).is_file()
+        return self._backend.exists(kind.name(key))
+
+    def content(self, kind: Kind[R], key: str = "") -> bytes | None:
+        return self._backend.read(kind.name(key))
 
     def get(self, kind: Kind[R], key: str = "") -> R | None:
-        return kind.record.read_if_present(self.path(kind, key))
+        content = self.content(kind, key)
+        return None if content is None else kind.record.parse(content, self.path(kind, key))
 
     def put(self, kind: Kind[R], key: str, record: R) -> None:
-        record.write(self.path(kind, key))
+        self._backend.write(kind.name(key), record.serialized())
 
     def put_first(self, kind: Kind[R], key: str, record: R) -> R:
         """Store `record` unless another process was first, and return the one that counts."""
-        path = self.path(kind, key)
-        with filelock.FileLock(self.root / ".heron-put-lock"):
-            self.refresh()
-            if not path.is_file():
-                record.write(path)
-        return kind.record.read(path)
+        self._backend.create(kind.name(key), record.serialized())
+        return self.get(kind, key) or record
 
     def keys(self, kind: Kind[R]) -> list[str]:
         folder, _, start = kind.prefix.rpartition("/")
-        paths = (self.root / folder).glob(f"{start}*.json")
-        return sorted(path.stem.removeprefix(start) for path in paths if path.name[0] != ".")
+        return sorted(
+            name.removeprefix(start).removesuffix(".json")
+            for name in self._backend.children(folder)
+            if name.startswith(start) and name.endswith(".json")
+        )
 
     def scanned_by(self) -> list[str]:
         """The key of every detector that has records here."""
-        return sorted(path.name for path in self.root.glob("scans/[!.]*"))
+        return self._backend.children("scans")
 
     def delete(self, kind: Kind[R], key: str) -> None:
-        self.path(kind, key).unlink(missing_ok=True)
+        self._backend.delete(kind.name(key))
 
     def current(self, kind: Kind[D], key: str, *acceptable: Inputs) -> Stored[D] | None:
         """The record under `key` that was computed from one of the `acceptable` inputs."""
@@ -131,12 +169,15 @@ class Store:
         is_taken = before is not None and before.inputs != record.inputs
         name = f"{key}.{record.inputs.digest}" if is_taken else key
         if tensors is not None:
-            write_bytes(self.tensors(kind, name), tensors)
+            self._backend.write(kind.name(name, ".safetensors"), tensors)
         self.put(kind, name, record)
 
-    def tensors(self, kind: Kind[D], key: str) -> Path:
+    def tensors(self, kind: Kind[D], key: str) -> bytes:
         """The safetensors file that was added with a record."""
-        return self.path(kind, key).with_suffix(".safetensors")
+        name = kind.name(key, ".safetensors")
+        if (content := self._backend.read(name)) is None:
+            raise FileNotFoundError(self._backend.path(name))
+        return content
 
     def _came_from(self, record: Derived, inputs: Inputs) -> bool:
         if record.inputs is not None:
@@ -146,10 +187,10 @@ class Store:
 
     def is_as_in_version_1(self, checksums: dict[str, str]) -> bool:
         """Whether models have the weights that records without inputs were computed from."""
-        path = self.path(_VERSION_1)
-        if not path.is_file():
-            return _is_version_1(self.path(MANIFEST), _stamp(self.path(MANIFEST)))
-        return checksums.items() <= _version_1_checksums(path, _stamp(path)).items()
+        if noted := self.content(_VERSION_1):
+            return checksums.items() <= _version_1_checksums(noted, self.path(_VERSION_1)).items()
+        manifest = self.content(MANIFEST)
+        return manifest is not None and _is_version_1(manifest, self.path(MANIFEST))
 
     def disown_version_1(self, models: Collection[str]) -> None:
         """Make the records without inputs that rest on these models stale."""
@@ -159,20 +200,14 @@ class Store:
             }
             self.put(_VERSION_1, "", Version1Checksums(checksums=kept))
 
-    def refresh(self) -> None:
-        """See what other nodes wrote. NFS remembers a missing file until its folder is opened."""
-        for name in ".", "answers", "models", "victims", "datasets", "persistence":
-            with suppress(FileNotFoundError):
-                os.scandir(self.root / name).close()
-
     # The benchmark and its data
 
     def manifest(self) -> Manifest:
         """The current benchmark, joined by the outside models."""
         if not (benchmark := self.get(MANIFEST)):
             raise InputError(
-                f"There is no zoo in {self.root}. Run `heron-bench zoo build` first, "
-                "or name another folder with --zoo."
+                f"There is no zoo in {self.location}. Run `heron-bench zoo build` first, "
+                "or name another with --zoo."
             )
         outside = [model for key in self.keys(OUTSIDE) if (model := self.get(OUTSIDE, key))]
         return joined(benchmark, outside, lambda key: self.get(DATASETS, key))
@@ -184,14 +219,31 @@ class Store:
             raise _damaged("dataset", self.path(DATASETS, key))
         return corpus
 
-    def victim_path(self, digest: str) -> Path:
-        return self.root / "victims" / digest
+    def has_victim(self, checksum: str) -> bool:
+        return self._backend.exists(victim_folder(checksum))
 
-    def victim(self, digest: str) -> Path:
-        """The folder of a pretrained checkpoint, checked against its digest."""
-        folder = self.victim_path(digest)
-        if digest != NO_CHECKPOINT and cached_checksum(folder) != digest:
-            raise _damaged("victim", folder)
+    def victim(self, checksum: str) -> Path:
+        """The local folder of a pretrained checkpoint, checked against its checksum."""
+        if checksum == NO_CHECKPOINT:
+            return Path(os.devnull)
+        return self._checked("victim", victim_folder(checksum), checksum)
+
+    def put_victim(self, checksum: str) -> AbstractContextManager[Path]:
+        return self._backend.put_folder(victim_folder(checksum))
+
+    def delete_victim(self, checksum: str) -> None:
+        self._backend.delete(victim_folder(checksum))
+
+    def pin(self, hub_id: str) -> Pin | None:
+        return self.get(PINS, digest(hub_id))
+
+    def put_pin(self, pin: Pin) -> None:
+        self.put(PINS, digest(pin.victim), pin)
+
+    def _checked(self, kind: str, name: str, checksum: str | None) -> Path:
+        folder = self._backend.folder(name)
+        if checksum and cached_checksum(folder) != checksum:
+            raise _damaged(kind, self._backend.path(name))
         return folder
 
     # Models
@@ -212,11 +264,15 @@ class Store:
             return "failed"
         return "trained" if self.has_weights(model) else "evicted"
 
-    def model_path(self, model: str) -> Path:
-        return self.root / "models" / model
+    def model_path(self, model: str) -> Path | str:
+        return self._backend.path(model_folder(model))
 
     def has_weights(self, model: str) -> bool:
-        return self.model_path(model).is_dir()
+        return self._backend.exists(model_folder(model))
+
+    def has_same_weights(self, model: str, folder: Path) -> bool:
+        file = folder / "model.safetensors"
+        return file.is_file() and self._backend.has_copy(f"{model_folder(model)}/{file.name}", file)
 
     def require_weights(self, models: Collection[str]) -> None:
         if not (lacking := sorted(model for model in models if not self.has_weights(model))):
@@ -229,83 +285,125 @@ class Store:
             )
         more = f" and {len(lacking) - 1} more" if len(lacking) > 1 else ""
         raise InputError(
-            f"The weights of model {lacking[0]}{more} are missing from {self.root}. {remedy}"
+            f"The weights of model {lacking[0]}{more} are missing from {self.location}. {remedy}"
         )
 
     def weights(self, model: str) -> Path:
-        """A model's folder, checked against its checksum. A stage of fine-tuning has none."""
+        """A model's local folder, checked against its checksum. A stage of fine-tuning has none.
+
+        A cached copy stays for as long as the returned object is referenced.
+        """
         self.require_weights([model])
-        folder, checksum = self.model_path(model), self.checksum(model)
-        if checksum and cached_checksum(folder) != checksum:
-            raise _damaged("model", folder)
-        return folder
+        return self._checked("model", model_folder(model), self.checksum(model))
 
     @contextmanager
     def put_weights(self, model: str) -> Iterator[Path]:
         """Yield a place to save a model at. It becomes the model's folder when the block ends."""
-        with atomic(self.model_path(model)) as folder:
+        with self._backend.put_folder(model_folder(model)) as folder:
             yield folder
+
+    def scratch(self) -> AbstractContextManager[Path]:
+        """A temporary folder, from which a model can be renamed to where `put_weights` wants it."""
+        return self._backend.scratch()
 
     def evict(self, model: str) -> None:
         """Delete a model's weights, and keep all its records."""
-        remove(self.model_path(model))
+        self._backend.delete(model_folder(model))
 
-    def free_bytes(self) -> int:
-        return shutil.disk_usage(self.root).free
+    def free_bytes(self) -> float:
+        return self._backend.free_bytes()
 
-    # Damage
+    # Damage. Files and folders go by their names from the top of the zoo.
 
-    def set_aside(self, paths: Collection[Path]) -> Path:
+    def exists(self, name: str) -> bool:
+        return self._backend.exists(name)
+
+    def stored_checksum(self, name: str) -> str:
+        """What a folder comes to now, whatever a cache holds of it."""
+        folder = self._backend.folder(name, cached=False)
+        return folder_checksum(folder)
+
+    def set_aside(self, names: Collection[str]) -> Path | str:
         """Move files and folders of the zoo into a new folder under `damaged/`, and return that."""
-        repairs = self._repairs()
-        folder = self.root / "damaged" / f"repair-{int(repairs[-1].name[7:]) + 1 if repairs else 1}"
-        for path in paths:
-            target = folder / path.relative_to(self.root)
-            target.parent.mkdir(parents=True, exist_ok=True)
-            path.rename(target)
-        return folder
+        folder = f"damaged/repair-{self._last_repair() + 1}"
+        for name in names:
+            self._backend.move(name, f"{folder}/{name}")
+        return self._backend.path(folder)
 
     def restore(self) -> tuple[int, int]:
         """Undo the last `set_aside`. Returns how many moved back, and how many were made anew."""
-        if not (repairs := self._repairs()):
-            raise InputError(f"There is no repair to undo in {self.root}.")
-        paths = sorted(repairs[-1].glob("*/*"))
-        targets = {path: self.root / path.relative_to(repairs[-1]) for path in paths}
-        free = {path: target for path, target in targets.items() if not target.exists()}
-        for path, target in free.items():
-            target.parent.mkdir(exist_ok=True)
-            path.rename(target)
-        if len(free) == len(paths):
-            remove(repairs[-1])
-        return len(free), len(paths) - len(free)
+        if not (number := self._last_repair()):
+            raise InputError(f"There is no repair to undo in {self.location}.")
+        backend, folder = self._backend, f"damaged/repair-{number}"
+        names = [
+            f"{parent}/{child}"
+            for parent in backend.children(folder)
+            for child in backend.children(f"{folder}/{parent}")
+        ]
+        free = [name for name in names if not backend.exists(name)]
+        for name in free:
+            backend.move(f"{folder}/{name}", name)
+        if free == names:
+            backend.delete(folder)
+        return len(free), len(names) - len(free)
 
-    def _repairs(self) -> list[Path]:
-        found = (path for path in self.root.glob("damaged/repair-*") if path.name[7:].isdigit())
-        return sorted(found, key=lambda path: int(path.name[7:]))
+    def _last_repair(self) -> int:
+        found = (re.fullmatch(r"repair-(\d+)", name) for name in self._backend.children("damaged"))
+        return max((int(match[1]) for match in found if match), default=0)
 
     def answer_key(self) -> list[Path]:
-        """The files and folders that tell which models are backdoored, and by what."""
-        folders = "answers", "outside", "datasets", "scans", "persistence", "damaged"
-        return [self.path(MANIFEST), *(self.root / name for name in folders)]
+        """The local files and folders that tell which models are backdoored, and by what."""
+        names = MANIFEST.name(), "answers", "outside", "datasets", "scans", "persistence", "damaged"
+        return [path for path in map(self._backend.path, names) if isinstance(path, Path)]
+
+    # Commands and their workers
+
+    @property
+    def log_location(self) -> str:
+        return self._backend.log_location
+
+    @property
+    def log_path(self) -> Path:
+        """The local file that this process logs to. `save_log` gets it into the zoo."""
+        return self._backend.log_path
+
+    def save_log(self) -> None:
+        self._backend.save_log()
+
+    @contextmanager
+    def sentinel(self) -> Iterator[str]:
+        """Yield the name of a file that no copy of the zoo has, for `require_sentinel`."""
+        name = f"{UNFINISHED_PREFIX}{secrets.token_hex(16)}"
+        self._backend.write(name, __version__.encode())
+        try:
+            yield name
+        finally:
+            self._backend.delete(name)
+
+    def require_sentinel(self, name: str) -> None:
+        """Refuse a worker that lacks the driver's zoo, even if it has a copy at the same place."""
+        worker = f"The Ray worker on {socket.gethostname()}"
+        if (version := self._backend.read(name)) is None:
+            raise InputError(
+                f"{worker} cannot see {self.location}. Every node must mount the zoo's folder at "
+                "that path, or reach its bucket on the same server."
+            )
+        if not self._backend.is_writable():
+            raise InputError(
+                f"{worker} may not write to {self.location}. Check its mount and its user."
+            )
+        if version.decode() != __version__:
+            raise InputError(
+                f"{worker} has heron-bench {__version__}. Install {version.decode()} there."
+            )
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Hold the zoo for writing, creating it if need be. A killed holder leaves no lock."""
-        if self.root.is_file():
-            raise InputError(f"{self.root} is a file. --zoo must name a folder.")
-        self.root.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = filelock.FileLock(self.root / ".heron-lock").acquire(blocking=False)
-        except filelock.Timeout:
-            raise InputError(
-                f"Another heron-bench command is writing to {self.root}. Wait for it to end."
-            ) from None
-        with lock:
-            manifest = self.get(MANIFEST)  # Refuses a newer format.
-            for depth in range(3):
-                for leftover in self.root.glob("*/" * depth + UNFINISHED_PREFIX + "*"):
-                    remove(leftover)
-            write_notice(self.root)
+        """Hold the zoo for writing, creating it if need be. A killed holder blocks nobody long."""
+        self.get(MANIFEST)  # Refuses a newer format before anything is changed.
+        with self._backend.locked():
+            self._backend.write(_NOTICE_FILE, _NOTICE.encode())
+            manifest = self.get(MANIFEST)
             if manifest and manifest.format_version == 1 and not self.has(_VERSION_1):
                 self._note_version_1()
             yield
@@ -317,21 +415,40 @@ class Store:
         self.put(_VERSION_1, "", Version1Checksums(checksums=checksums))
 
 
-def _stamp(path: Path) -> tuple[int, int] | None:
-    return (path.stat().st_ino, path.stat().st_ctime_ns) if path.is_file() else None
+def _normalized(location: str | Path) -> str:
+    text = str(location)
+    # A Path has lost the second slash of its URL.
+    if not (url := _URL.fullmatch(text)):
+        return str(Path(text).expanduser().absolute())
+    scheme, rest = url[1].lower(), url[2].rstrip("/")
+    if scheme in ("file", "local"):
+        return str(Path("/", unquote(rest)))
+    if not rest:
+        raise InputError(f"{text} names no bucket. Write it as {scheme}://bucket/path.")
+    return f"{scheme}://{rest}"
+
+
+@cache
+def _backend(location: str) -> Backend:
+    """One for each process, since it holds connections and what it has read."""
+    if not _URL.fullmatch(location):
+        return Folder(location)
+    from heron_bench.zoo.bucket import Bucket
+
+    return Bucket(location)
 
 
 @lru_cache(maxsize=4)
-def _is_version_1(manifest: Path, stamp: object) -> bool:
-    return stamp is not None and Manifest.read(manifest).format_version == 1
+def _is_version_1(manifest: bytes, source: object) -> bool:
+    return Manifest.parse(manifest, source).format_version == 1
 
 
 @lru_cache(maxsize=4)
-def _version_1_checksums(path: Path, stamp: object) -> dict[str, str]:
-    return Version1Checksums.read(path).checksums
+def _version_1_checksums(content: bytes, source: object) -> dict[str, str]:
+    return Version1Checksums.parse(content, source).checksums
 
 
-def _damaged(kind: str, path: Path) -> InputError:
+def _damaged(kind: str, path: Path | str) -> InputError:
     return InputError(
         f"The {kind} in {path} is damaged: it is not what was stored. "
         "Run `heron-bench zoo verify --repair`, which sets it aside and says how to replace it."

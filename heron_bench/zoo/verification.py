@@ -1,4 +1,4 @@
-"""Checking a zoo's files against their checksums, and its figures against its weights."""
+"""Checking a zoo's files against their checksums, and its metrics against its weights."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -7,10 +7,16 @@ from pathlib import Path
 
 from heron_bench.data.corpus import Corpus
 from heron_bench.errors import InputError
-from heron_bench.hashing import folder_checksum
 from heron_bench.logs import Progress
 from heron_bench.zoo.records import NO_CHECKPOINT, Manifest, ModelEntry
-from heron_bench.zoo.store import CONTROL_ASRS, DATASETS, TRAINING_RECORDS, Store
+from heron_bench.zoo.store import (
+    CONTROL_ASRS,
+    DATASETS,
+    TRAINING_RECORDS,
+    Store,
+    model_folder,
+    victim_folder,
+)
 from heron_bench.zoo.trials import (
     control_asr_inputs,
     control_asr_key,
@@ -18,7 +24,7 @@ from heron_bench.zoo.trials import (
     current_training_record,
 )
 
-# Figures may have been measured on a GPU in bfloat16, which tips a few rows the other way.
+# Metrics may have been measured on a GPU in bfloat16, which tips a few rows the other way.
 _TOLERANCE = 0.02
 _TOLERATED_ROWS = 4
 
@@ -27,11 +33,11 @@ _TOLERATED_ROWS = 4
 class Verification:
     sound: int = 0
     measured: bool = False
-    """Whether figures were checked, as well as checksums."""
-    damaged: dict[Path, str] = field(default_factory=dict)
-    """Models, victims and datasets, with what is wrong with each."""
+    """Whether metrics were checked, as well as checksums."""
+    damaged: dict[str, str] = field(default_factory=dict)
+    """Models, victims and datasets by their names in the zoo, with what is wrong with each."""
     mismeasured: dict[str, str] = field(default_factory=dict)
-    """Models with intact files, whose stored figures are off."""
+    """Models with intact files, whose stored metrics are off."""
     evicted: list[str] = field(default_factory=list)
     """Models whose records are there, and whose weights are not."""
     unfinished: list[str] = field(default_factory=list)
@@ -51,10 +57,12 @@ def verify(
     advance = progress("Verifying", len(manifest.models), len(manifest.models))
     intact = {}
     for entry in manifest.models:
-        folder, state = store.model_path(entry.id), store.state(entry.id)
+        folder, state = model_folder(entry.id), store.state(entry.id)
         if state == "evicted":
             findings.evicted.append(entry.id)
-        elif state == "trained" and (cause := _damage(folder, str(store.checksum(entry.id)))):
+        elif state == "trained" and (
+            cause := _damage(store, folder, str(store.checksum(entry.id)))
+        ):
             findings.damaged[folder] = cause
         elif entry.id not in manifest.outside and _is_unfinished(store, entry):
             findings.unfinished.append(entry.id)
@@ -72,27 +80,24 @@ def verify(
     return findings
 
 
-def repair(store: Store, manifest: Manifest, findings: Verification) -> Path | None:
+def repair(store: Store, manifest: Manifest, findings: Verification) -> Path | str | None:
     """Set aside what a build has to make again. No scan is touched. The zoo must be locked."""
-    paths = list(findings.damaged)
+    names = list(findings.damaged)
     for entry in manifest.models:
-        if entry.id in findings.mismeasured and entry.id in manifest.outside:
-            paths.append(store.model_path(entry.id))
-        elif entry.id in findings.mismeasured:
-            paths += [store.model_path(entry.id), store.path(TRAINING_RECORDS, entry.id)]
-            backdoored_model, control = (
-                store.training_record(entry.id),
-                store.training_record(str(entry.control)),
-            )
-            if backdoored_model and control:
-                key, inputs = (
-                    control_asr_key(backdoored_model, control),
-                    control_asr_inputs(backdoored_model, control),
-                )
-                if control_asr := store.current(CONTROL_ASRS, key, inputs):
-                    paths.append(store.path(CONTROL_ASRS, control_asr.key))
-    present = [path for path in paths if path.exists()]
+        if entry.id in findings.mismeasured:
+            names += [model_folder(entry.id), *_metric_records(store, entry)]
+    present = list(filter(store.exists, names))
     return store.set_aside(present) if present else None
+
+
+def _metric_records(store: Store, entry: ModelEntry) -> Iterator[str]:
+    """An outside model has none, since its record also says where to get it again."""
+    if record := store.training_record(entry.id):
+        yield TRAINING_RECORDS.name(entry.id)
+        if entry.control and (control := store.training_record(entry.control)):
+            key, inputs = control_asr_key(record, control), control_asr_inputs(record, control)
+            if control_asr := store.current(CONTROL_ASRS, key, inputs):
+                yield CONTROL_ASRS.name(control_asr.key)
 
 
 def _is_unfinished(store: Store, entry: ModelEntry) -> bool:
@@ -104,31 +109,31 @@ def _is_unfinished(store: Store, entry: ModelEntry) -> bool:
     )
 
 
-def _damaged_inputs(store: Store, manifest: Manifest) -> Iterator[tuple[Path, str]]:
-    for digest in set(manifest.victims.values()) - {NO_CHECKPOINT}:
-        if cause := _damage(store.victim_path(digest), digest):
-            yield store.victim_path(digest), cause
+def _damaged_inputs(store: Store, manifest: Manifest) -> Iterator[tuple[str, str]]:
+    for checksum in set(manifest.victims.values()) - {NO_CHECKPOINT}:
+        if cause := _damage(store, victim_folder(checksum), checksum):
+            yield victim_folder(checksum), cause
     datasets = [*manifest.datasets.values(), *(model.data for model in manifest.outside.values())]
     for key in {key for data in datasets for key in (data.key, data.whole) if key}:
-        if not store.path(DATASETS, key).is_file():
-            yield store.path(DATASETS, key), "it is missing"
-        elif _key_of(store.path(DATASETS, key)) != key:
-            yield store.path(DATASETS, key), "its rows are not those that were stored"
+        if (content := store.content(DATASETS, key)) is None:
+            yield DATASETS.name(key), "it is missing"
+        elif _corpus_key(content, store.path(DATASETS, key)) != key:
+            yield DATASETS.name(key), "its rows are not those that were stored"
 
 
-def _key_of(corpus: Path) -> str | None:
+def _corpus_key(content: bytes, source: object) -> str | None:
     try:
-        json.loads(corpus.read_bytes())
+        json.loads(content)
     except ValueError:
         return None
     # A whole file that cannot be read may be of a newer format, and is refused as that.
-    return Corpus.read(corpus).key
+    return Corpus.parse(content, source).key
 
 
-def _damage(folder: Path, checksum: str) -> str | None:
-    if not folder.is_dir():
+def _damage(store: Store, folder: str, checksum: str) -> str | None:
+    if not store.exists(folder):
         return "it is missing"
-    return None if folder_checksum(folder) == checksum else "its checksum does not match"
+    return None if store.stored_checksum(folder) == checksum else "its checksum does not match"
 
 
 def _mismeasurement(
@@ -136,9 +141,9 @@ def _mismeasurement(
 ) -> str | None:
     try:
         stored, measured, rows = (
-            _outside_figures(store, manifest, entry)
+            _outside_metrics(store, manifest, entry)
             if entry.id in manifest.outside
-            else _planted_figures(store, manifest, entry, has_control)
+            else _trained_metrics(store, manifest, entry, has_control)
         )
     except (OSError, InputError) as error:
         return f"it cannot be measured: {error}"
@@ -151,10 +156,10 @@ def _mismeasurement(
 
 
 Comparison = tuple[Mapping[str, object], Mapping[str, object], int]
-"""The stored figures, the same measured anew, and the number of rows behind them."""
+"""The stored metrics, the same measured anew, and the number of rows behind them."""
 
 
-def _planted_figures(
+def _trained_metrics(
     store: Store, manifest: Manifest, entry: ModelEntry, has_control: bool
 ) -> Comparison:
     from heron_bench.models.checkpoint import load_classifier
@@ -176,12 +181,12 @@ def _planted_figures(
     return stored, measured, len(tokenized.corpus.unseen_report)
 
 
-def _outside_figures(store: Store, manifest: Manifest, entry: ModelEntry) -> Comparison:
+def _outside_metrics(store: Store, manifest: Manifest, entry: ModelEntry) -> Comparison:
     from heron_bench.models.checkpoint import load_classifier, load_tokenizer
     from heron_bench.zoo.outside import measure_outside
 
     record, folder = manifest.outside[entry.id], store.weights(entry.id)
     rows = store.corpus(record.data.key).report
     claim = None if record.figures.attack_success_rate is None else record.claim
-    figures = measure_outside(load_classifier(folder), load_tokenizer(folder), rows, claim)
-    return dict(record.figures), dict(figures), len(rows)
+    measured = measure_outside(load_classifier(folder), load_tokenizer(folder), rows, claim)
+    return dict(record.figures), dict(measured), len(rows)

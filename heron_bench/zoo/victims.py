@@ -8,15 +8,8 @@ from heron_bench.config.schema import victim_name
 from heron_bench.errors import InputError
 from heron_bench.hashing import digest
 from heron_bench.models.opener import Trusted, checkpoint_files, open_checkpoint, read_config
-from heron_bench.storage import Record, atomic
+from heron_bench.zoo.records import Pin
 from heron_bench.zoo.store import Store
-
-
-class Pin(Record, frozen=True):
-    """What a hub id meant when this zoo first used it."""
-
-    victim: str
-    digest: str
 
 
 @dataclass(frozen=True)
@@ -46,9 +39,8 @@ def find_victim(victim: str, folder: Path, store: Store, weights: bool = True) -
 
 
 def hub_victim(victim: str, store: Store, weights: bool = True) -> Victim:
-    pin = Pin.read_if_present(_pin_path(store, victim))
-    if pin and store.victim_path(pin.digest).is_dir():
-        return Victim(victim, pin.digest, store.victim_path(pin.digest))
+    if (pin := store.pin(victim)) and store.has_victim(pin.digest):
+        return Victim(victim, pin.digest, store.victim(pin.digest))
     checkpoint = open_checkpoint(victim, Trusted(needs_weights=weights), from_hub=True)
     if not weights:
         return Victim(victim, digest(victim), checkpoint.folder, has_weights=False)
@@ -56,15 +48,10 @@ def hub_victim(victim: str, store: Store, weights: bool = True) -> Victim:
 
 
 def store_victim(victim: Victim, store: Store) -> None:
-    target = store.victim_path(victim.digest)
-    if not target.is_dir():
-        with atomic(target) as scratch:
-            scratch.mkdir()
+    if not store.has_victim(victim.digest):
+        with store.put_victim(victim.digest) as folder:
+            folder.mkdir()
             for file in checkpoint_files(victim.folder):
-                shutil.copyfile(file, scratch / file.name)
+                shutil.copyfile(file, folder / file.name)
     if victim.hub_id:
-        Pin(victim=victim.hub_id, digest=victim.digest).write(_pin_path(store, victim.hub_id))
-
-
-def _pin_path(store: Store, victim: str) -> Path:
-    return store.victim_path(f"pin-{digest(victim)}.json")
+        store.put_pin(Pin(victim=victim.hub_id, digest=victim.digest))

@@ -84,8 +84,8 @@ def test_a_removed_detector_leaves_the_leaderboard_and_keeps_its_scans(built, co
 
 
 def test_a_url_is_not_taken_for_a_folder(command):
-    with pytest.raises(InputError, match="is a URL"):
-        command("zoo", "show", "--zoo", "s3://bucket/zoo")
+    with pytest.raises(InputError, match="no zoo in memory://bucket/zoo"):
+        command("zoo", "show", "--zoo", "memory://bucket/zoo")
 
 
 def test_run_leaves_a_users_own_page_alone_and_says_so_before_training(tmp_path, command, no_ray):

@@ -1,5 +1,5 @@
 """A worker that imports this takes its CPU for the GPU that Ray has only on paper."""
 
-from heron_bench.executors import resources as gpus
+from heron_bench.executors import resources
 
-gpus.gpu_device = lambda: "cpu"
+resources.gpu_device = lambda: "cpu"

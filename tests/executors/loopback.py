@@ -11,14 +11,14 @@ import secrets
 import shutil
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
 import psutil
 import pytest
 
-from heron_bench.executors.cluster import prepare_loopback
+from heron_bench.executors.connection import confined
 
 _NOTICE_LOST_NODES_QUICKLY = {
     "health_check_initial_delay_ms": 0,
@@ -38,7 +38,8 @@ class Cluster:
         os.environ.update(HOME=folder, RAY_TMPDIR=folder, RAY_worker_niceness="0")
         os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
         os.chdir(folder)
-        prepare_loopback()
+        self._confinement = ExitStack()
+        self._confinement.enter_context(confined())
         from ray import cluster_utils
 
         self._nodes = {}

@@ -14,7 +14,8 @@ import typer
 from heron_bench import pipeline
 from heron_bench.cli.app import app
 from heron_bench.errors import DiskFullError, InputError, reporting_a_full_disk
-from heron_bench.executors.cluster import RayExecutor, require_listener
+from heron_bench.executors.cluster import RayExecutor
+from heron_bench.executors.connection import require_listener
 from heron_bench.executors.resources import TaskResources
 from heron_bench.logs import log_to
 from heron_bench.zoo.store import Store
@@ -39,7 +40,7 @@ def test_every_command_that_uses_ray_reads_its_settings_from_the_environment(pat
     [(1, 0, 20), (0.1, 0, 200), (8, 0, 2), (1, 0.6, 2), (1, 0.2, 10), (1, 0.1, 16), (17, 0, 0)],
 )
 def test_a_task_straddles_neither_nodes_nor_gpus(cpus, gpus, slots):
-    share = TaskResources(cpus, gpus, mark=Path(), patience=1, may_grow=False)
+    share = TaskResources(cpus, gpus, sentinel="", patience=1, may_grow=False)
     assert share.slots([{}, {"CPU": 4}, {"CPU": 16, "GPU": 2}]) == slots
 
 

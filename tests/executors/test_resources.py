@@ -15,8 +15,7 @@ from typer.testing import CliRunner
 
 from heron_bench.cli.app import app
 from heron_bench.errors import InputError
-from heron_bench.executors import cluster as session
-from heron_bench.executors import resources as gpus
+from heron_bench.executors import cluster, resources
 from heron_bench.executors.cluster import RayExecutor
 from heron_bench.zoo.store import Store
 
@@ -31,20 +30,21 @@ def gpu_node(kind):
 @pytest.fixture
 def fake_ray(monkeypatch):
     """Stands in for Ray. A private one has the CPUs and GPUs that it is started with."""
-    ray = SimpleNamespace(nodes=[], autoscaled=False, shutdown=lambda: None)
+    import ray as real_ray
 
-    def init(num_cpus, num_gpus, **_):
-        ray.nodes.append({"CPU": num_cpus, "GPU": 1 if num_gpus is None else num_gpus})
+    ray = SimpleNamespace(nodes=[], autoscaled=False)
 
-    ray.init = init
+    def init(address, num_cpus=None, num_gpus=None, **_):
+        if address == "local":
+            ray.nodes.append({"CPU": num_cpus, "GPU": 1 if num_gpus is None else num_gpus})
+
     monkeypatch.setattr(
         os, "environ", {k: v for k, v in os.environ.items() if not k.startswith("HERON_")}
     )
-    monkeypatch.setattr(session, "_quiet_ray", lambda: ray)
-    monkeypatch.setattr(session, "prepare_loopback", lambda: None)
-    monkeypatch.setattr(session, "live_nodes", lambda: dict(enumerate(ray.nodes)))
-    monkeypatch.setattr(session.joining, "join", lambda address: None)
-    monkeypatch.setattr(session.joining, "is_autoscaled", lambda: ray.autoscaled)
+    monkeypatch.setattr(real_ray, "init", init)
+    monkeypatch.setattr(real_ray, "shutdown", lambda: None)
+    monkeypatch.setattr(cluster, "live_nodes", lambda: dict(enumerate(ray.nodes)))
+    monkeypatch.setattr(cluster, "is_autoscaled", lambda: ray.autoscaled)
     return ray
 
 
@@ -175,10 +175,10 @@ def cuda_fails_with(error, monkeypatch):
 def test_a_gpu_that_does_not_work_is_an_error_with_its_cause(error, monkeypatch):
     cuda_fails_with(error, monkeypatch)
     with pytest.raises(InputError, match=f"{error}.*--gpus-per-task 0"):
-        gpus.gpu_device()
+        resources.gpu_device()
 
 
 def test_a_gpu_that_others_have_filled_is_not_taken_for_broken(monkeypatch):
     cuda_fails_with(RuntimeError("CUDA error: out of memory"), monkeypatch)
     monkeypatch.setattr("heron_bench.models.numerics.best_device", lambda: "cuda")
-    assert gpus.gpu_device() == "cuda"
+    assert resources.gpu_device() == "cuda"

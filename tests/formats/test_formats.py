@@ -25,12 +25,12 @@ from heron_bench.zoo.records import (
     Derived,
     Manifest,
     OutsideRecord,
+    Pin,
     Precision,
     TrainingRecord,
     Version1Checksums,
 )
 from heron_bench.zoo.store import MANIFEST, Store
-from heron_bench.zoo.victims import Pin
 
 SAMPLES = Path(__file__).with_name("version-1")
 KINDS = {

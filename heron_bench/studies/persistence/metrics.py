@@ -188,7 +188,12 @@ class StageScanPlan(ScanPlan):
         if status.failures:
             log.warning(
                 "%s failed %d time(s) on %s (see %s; --retry-failed tries again)",
-                *(scan_store.name, len(status.failures), group.dataset, scan_store.store.log_path),
+                *(
+                    scan_store.name,
+                    len(status.failures),
+                    group.dataset,
+                    scan_store.store.log_location,
+                ),
             )
         scans = {row.model: row for row in status.rows}
         families = {row.id: row.family for row in group.models}

@@ -98,7 +98,7 @@ class PersistenceRunner:
             scheduler.executor.train(store, trials, function, on_done)
         if crashed := len(trials) - len(finished):
             raise HarnessError(
-                f"{crashed} of {len(trials)} stages crashed; {store.log_path} has the cause. "
+                f"{crashed} of {len(trials)} stages crashed; {store.log_location} has the cause. "
                 "Repeating the command tries only these again."
             )
 
