@@ -1,4 +1,4 @@
-# A Ray cluster on AWS: a CPU head, up to eight GPU workers on demand, and one shared zoo.
+# A Ray cluster on AWS: a CPU head, up to eight GPU workers on demand, and a zoo in S3.
 # Fill in each REPLACE-ME, then run `ray up cluster.yaml` in a clone. See docs/clusters.md.
 cluster_name: heron-bench
 max_workers: 8
@@ -23,13 +23,13 @@ available_node_types:
       <<: &machine
         # Ubuntu 24.04 with NVIDIA's driver, such as AWS's Deep Learning Base GPU image.
         ImageId: ami-REPLACE-ME
-        # It must admit SSH from you, and everything between its own members, the EFS included.
+        # It must admit SSH from you, and everything between its own members.
         SecurityGroupIds: [sg-REPLACE-ME]
         BlockDeviceMappings:
           - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 150, VolumeType: gp3, Encrypted: true}}
       InstanceType: m6i.xlarge
-      # Unless you name a profile, `ray up` gives the head full access to EC2 and S3.
-      # IamInstanceProfile: {Name: my-ray-head}
+      # Its role needs the bucket, and may start and end workers and pass them their role.
+      IamInstanceProfile: {Name: head-profile-REPLACE-ME}
   gpu:
     min_workers: 0
     max_workers: 8
@@ -37,6 +37,8 @@ available_node_types:
     node_config:
       <<: *machine
       InstanceType: g6.2xlarge
+      # Its role needs the bucket alone. Without one, a worker cannot reach the zoo.
+      IamInstanceProfile: {Name: worker-profile-REPLACE-ME}
 
 # The package comes from this clone. It is not on PyPI.
 file_mounts:
@@ -51,23 +53,20 @@ rsync_exclude: ["**/__pycache__"]
 initialization_commands:
   # A new machine is still installing its own updates.
   - sudo cloud-init status --wait || true
-  - sudo apt-get update && sudo apt-get -o DPkg::Lock::Timeout=600 install -y nfs-common python3-venv
-  # Without lookupcache, a node may not see another's new file for a minute.
-  - >-
-    sudo mkdir -p /mnt/heron && (mountpoint -q /mnt/heron ||
-    sudo mount -t nfs4 -o nfsvers=4.1,hard,noresvport,lookupcache=positive
-    fs-REPLACE-ME.efs.us-west-2.amazonaws.com:/ /mnt/heron) && sudo chown ubuntu /mnt/heron
+  - sudo apt-get update && sudo apt-get -o DPkg::Lock::Timeout=600 install -y python3-venv
 
 setup_commands:
   - python3 -m venv ~/venv
   - >-
     ~/venv/bin/pip install --constraint ~/heron-bench/constraints.txt
-    ~/heron-bench 'ray[default]==2.61.0' boto3
+    ~/heron-bench'[s3]' 'ray[default]==2.61.0' boto3
   - |
     printf 'export %s\n' > ~/.heron-env \
       'PATH=~/venv/bin:$PATH' \
       HERON_ADDRESS=auto \
-      HERON_ZOO=/mnt/heron/zoo \
+      HERON_ZOO=s3://bucket-REPLACE-ME/zoo \
+      HERON_CACHE_GB=80 \
+      AWS_DEFAULT_REGION=us-west-2 \
       HERON_CPUS_PER_TASK=1 \
       HERON_AUTOSCALING=1 \
       RAY_USAGE_STATS_ENABLED=0

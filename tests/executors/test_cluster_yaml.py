@@ -1,4 +1,4 @@
-"""What can be checked of cluster.yaml and the manual's KubeRay manifest with no cloud."""
+"""What can be checked of cluster.yaml and kuberay.yaml with no cloud."""
 
 import json
 import os
@@ -69,7 +69,7 @@ def test_every_command_is_valid_shell(config):
 
 def test_it_installs_the_tested_ray_and_the_package_from_the_files_that_it_sends(config, tmp_path):
     (install,) = {command for command in commands(config) if "pip install" in command}
-    assert f" ~/heron-bench 'ray[default]=={version('ray')}' " in install
+    assert f" ~/heron-bench'[s3]' 'ray[default]=={version('ray')}' " in install
     assert not re.search(r"\sheron.bench", install)
     for target, source in config["file_mounts"].items():
         copy = tmp_path / Path(target).relative_to("~/heron-bench")
@@ -90,28 +90,32 @@ def test_a_bare_zoo_build_on_the_head_joins_the_cluster(config, tmp_path, monkey
     given = build.make_context("build", []).params
     # The default share goes by the GPU of the first worker to come up.
     assert (given["address"], given["gpus"], os.environ["HERON_AUTOSCALING"]) == ("auto", None, "1")
-    mounted = f" {Path(given['folder']).parent})"
-    assert any(mounted in command for command in config["initialization_commands"])
+    assert "s3://bucket-REPLACE-ME/zoo" in given.values()
+
+
+def test_every_node_has_a_role_to_reach_the_bucket_with(config):
+    nodes = [kind["node_config"] for kind in config["available_node_types"].values()]
+    assert len({node["IamInstanceProfile"]["Name"] for node in nodes}) == 2
 
 
 @pytest.fixture(scope="module")
-def kuberay_recipe():
-    section = (ROOT / "docs" / "clusters.md").read_text().partition("## KubeRay")[2]
-    return section, yaml.safe_load(re.search(r"```yaml\n(.*?)```", section, re.DOTALL)[1])
+def manifest():
+    return yaml.safe_load((ROOT / "kuberay.yaml").read_text())
 
 
-def test_the_kuberay_recipe_has_what_its_pods_need_to_start(kuberay_recipe):
-    section, manifest = kuberay_recipe
-    assert "pip install -c constraints.txt . 'ray[default]'" in section
+def test_the_kuberay_manifest_has_what_its_pods_need_to_start(manifest):
+    install = "pip install -c constraints.txt '.[s3]' 'ray[default]'"
+    assert install in (ROOT / "kuberay.yaml").read_text()
     assert manifest["spec"]["rayVersion"] == version("ray")
     assert manifest["spec"]["authOptions"] == {"mode": "token"}
     (workers,) = manifest["spec"]["workerGroupSpecs"]
     (container,) = workers["template"]["spec"]["containers"]
     assert {"name": "RAY_worker_niceness", "value": "0"} in container["env"]
+    (head,) = manifest["spec"]["headGroupSpec"]["template"]["spec"]["containers"]
+    assert head["envFrom"] == container["envFrom"] == [{"secretRef": {"name": "heron-zoo"}}]
 
 
-def test_ray_reads_the_kuberay_manifest_as_an_idle_head_and_gpu_workers(kuberay_recipe):
-    _, manifest = kuberay_recipe
+def test_ray_reads_the_kuberay_manifest_as_an_idle_head_and_gpu_workers(manifest):
     command = [sys.executable, "-c", READ_MANIFEST]
     printed = subprocess.check_output(command, input=json.dumps(manifest), text=True)
     kinds = json.loads(printed.splitlines()[-1])["available_node_types"]
