@@ -54,13 +54,14 @@ def logging_restored() -> Iterator[None]:
     """Afterwards, undo what `quieten_libraries` did to the loggers and to warnings."""
     loggers = map(logging.getLogger, _LIBRARIES)
     before = [(logger, logger.handlers[:], logger.propagate) for logger in loggers]
-    show_warning = warnings.showwarning
+    show_warning, had_handlers = warnings.showwarning, logging.getLogger().hasHandlers()
     try:
         yield
     finally:
         if warnings.showwarning is not show_warning:
             logging.captureWarnings(False)
-        logging.getLogger().removeHandler(_NO_OUTPUT)
+        if not had_handlers:
+            logging.getLogger().removeHandler(_NO_OUTPUT)
         for logger, handlers, propagate in before:
             logger.handlers, logger.propagate = handlers, propagate
 

@@ -106,8 +106,8 @@ class Scheduler:
         store.refresh()
         if crashed := sum(not trial.is_finished(store) for trial in unfinished):
             raise HarnessError(
-                f"{crashed} of {len(unfinished)} trials crashed; {store.log_location} has the cause. "
-                "The others are saved, and repeating the command tries these again."
+                f"{crashed} of {len(unfinished)} trials crashed; {store.log_location} has the "
+                "cause. The others are saved, and repeating the command tries these again."
             )
         self.trained += len(saved)
         if changed := [m for m, old in checksums.items() if old and old != store.checksum(m)]:

@@ -83,7 +83,7 @@ def _require_same_cluster(address: str | None) -> None:
 @contextmanager
 def _own_driver() -> Iterator[None]:
     """Keep the driver quiet, and away from the network's routes and this program's signals."""
-    from ray._raylet import AuthenticationTokenLoader
+    from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
     constants = patch.multiple(
         "ray._private.ray_constants",

@@ -315,8 +315,8 @@ def borrow_references(
         raise InputError(f"{store.location} has too few calibration models for {name} to borrow.")
     if not (status := ScanStatus(scan_store, group)).is_complete:
         raise InputError(
-            f"{name} has not scanned all of {store.location}. First run `heron-bench score` with the "
-            "same --zoo, --detector and options."
+            f"{name} has not scanned all of {store.location}. First run `heron-bench score` with "
+            "the same --zoo, --detector and options."
         )
     calibration = calibrate(scan_store.note(), group.calibration, status.rows, "calibrated")
     if calibration.threshold is None or not calibration.clean:
@@ -363,7 +363,7 @@ def _lending_group(
         raise InputError(f"{store.location} has no checkpoint of {context.victim_name} to lend.")
     if not context.references:
         raise InputError(
-            f"{store.location} has no reference model of {context.victim_name} on {group.dataset} to "
-            "lend. Add a clean one with `heron-bench zoo add --split reference`."
+            f"{store.location} has no reference model of {context.victim_name} on {group.dataset} "
+            "to lend. Add a clean one with `heron-bench zoo add --split reference`."
         )
     return group

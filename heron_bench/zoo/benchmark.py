@@ -57,8 +57,8 @@ def own_benchmark(store: Store) -> BenchmarkFile:
 def unknown_source(store: Store, manifest: Manifest) -> InputError:
     lost = f"{manifest.source.absolute} is gone" if manifest.source else "its file is not known"
     return InputError(
-        f"{store.location} holds the benchmark {manifest.benchmark}, and {lost}. Name the file, as in "
-        f"`heron-bench zoo build {manifest.benchmark}.yaml`."
+        f"{store.location} holds the benchmark {manifest.benchmark}, and {lost}. Name the file, "
+        f"as in `heron-bench zoo build {manifest.benchmark}.yaml`."
     )
 
 

@@ -4,6 +4,7 @@ An entry is a folder named `<key>-<bytes>`. A process that uses one holds a shar
 which the system releases however the process ends. Only entries that nobody holds are deleted.
 """
 
+import gc
 import os
 import uuid
 import weakref
@@ -57,12 +58,14 @@ def _hold(name: str) -> Path:
         descriptor, path = os.open(entry, os.O_RDONLY), _HeldPath(entry / "files")
         weakref.finalize(path, os.close, descriptor)
         fcntl.flock(descriptor, fcntl.LOCK_SH)
-        _trim(entry.parent, limit)
+        if _trim(entry.parent, limit) > limit:
+            gc.collect()  # Paths that only garbage refers to still hold their entries.
+            _trim(entry.parent, limit)
     return path
 
 
-def _trim(cache: Path, limit: float) -> None:
-    """Delete the temporary entries, and the least recently used others until the rest fit."""
+def _trim(cache: Path, limit: float) -> int:
+    """Delete temporary entries, and old ones until the rest fit. Returns the bytes left."""
     entries = sorted(cache.glob("*-*"), key=lambda entry: entry.stat().st_mtime_ns)
     sizes = {entry: int(entry.name.rpartition("-")[2]) for entry in entries}
     total = sum(sizes.values())
@@ -70,6 +73,7 @@ def _trim(cache: Path, limit: float) -> None:
         if (total > limit or size == 0) and not _is_held(entry):
             remove(entry)
             total -= size
+    return total
 
 
 def _is_held(entry: Path) -> bool:

@@ -89,7 +89,7 @@ class Store:
     location: str
     """An absolute path, since Ray's workers run in another folder, or a URL."""
 
-    def __init__(self, location: str | Path) -> None:
+    def __init__(self, location: str | os.PathLike[str]) -> None:
         object.__setattr__(self, "location", _normalized(location))
         self._backend.connect()
 
@@ -415,8 +415,8 @@ class Store:
         self.put(_VERSION_1, "", Version1Checksums(checksums=checksums))
 
 
-def _normalized(location: str | Path) -> str:
-    text = str(location)
+def _normalized(location: str | os.PathLike[str]) -> str:
+    text = os.fspath(location)
     # A Path has lost the second slash of its URL.
     if not (url := _URL.fullmatch(text)):
         return str(Path(text).expanduser().absolute())

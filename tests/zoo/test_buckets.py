@@ -165,7 +165,7 @@ def test_records_are_fetched_once_however_often_they_are_polled(server):
     poll()
     fsspec.filesystem("s3").pipe(zoo.path(PRECISIONS, "30"), BFLOAT16.serialized())
     assert poll().index(BFLOAT16) == 30
-    assert len(server.requests) <= 10
+    assert len(server.requests) < len(keys) / 2
 
 
 def test_the_first_record_counts(url):
