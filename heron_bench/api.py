@@ -12,7 +12,7 @@ from heron_bench.detectors.loader import Detector
 from heron_bench.errors import BrokenDetectorError, InputError
 from heron_bench.executors import Executor
 from heron_bench.executors.local import LocalExecutor
-from heron_bench.pipeline import Benchmark, ScanOptions
+from heron_bench.pipeline import BenchmarkSource, ScanOptions
 from heron_bench.registry import DEFAULT_TIMEOUT_SECONDS
 from heron_bench.scoring.plan import collect, evidence
 from heron_bench.scoring.records import remove_detectors
@@ -62,7 +62,9 @@ class Zoo:
         return self.models().to_html(max_rows=60) if self._store.has(MANIFEST) else None
 
     @console.showing_warnings()
-    def build(self, benchmark: Benchmark = None, *, local: bool = False, only: Only = None) -> None:
+    def build(
+        self, benchmark: BenchmarkSource = None, *, local: bool = False, only: Only = None
+    ) -> None:
         """Train the models that the zoo lacks of a benchmark: a name, a YAML path or a dict."""
         plan, _ = pipeline.plan(self._store, benchmark, self._data_dir, Selection.parse(only))
         pipeline.build(self._store, plan, self._executor(local))
@@ -70,7 +72,7 @@ class Zoo:
     @console.showing_warnings()
     def run(
         self,
-        benchmark: Benchmark = None,
+        benchmark: BenchmarkSource = None,
         *,
         local: bool = False,
         only: Only = None,
@@ -98,10 +100,12 @@ class Zoo:
         store, manifest = self._store, self._store.manifest()
         rows = model_rows(store, manifest)
         row = find_model(rows, model)
+        if row.status == "failed":
+            raise InputError(f"Model {row.id} has no weights: {row.reason}.")
         group = row.victim, row.dataset
         needed = [row.id, *suspect_context(store, manifest, rows, group).references]
         if not all(map(store.has_weights, needed)):
-            pipeline.restore(store, needed, self._executor(local=True))
+            pipeline.retrain(store, needed, self._executor(local=True))
         context = suspect_context(store, manifest, rows, group)
         with LocalExecutor(gpus_per_task=self._gpus) as executor:
             executor.prepare(store)
@@ -128,6 +132,8 @@ class Zoo:
         benchmark's. `options` go to each that has them, and `sweep` makes one detector for each
         of its values. With `models`, only those are scanned, and their scans are returned.
         """
+        if models is not None and only:
+            raise InputError("Pass models or only, not both.")
         store, scan_options = self._store, ScanOptions(timeout, retry_failed, keep_going)
         values = {key: [value] for key, value in (options or {}).items()} | dict(sweep or {})
         chosen, executor = self._detectors(detectors, values), self._executor(local)

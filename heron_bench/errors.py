@@ -19,6 +19,10 @@ class BrokenDetectorError(InputError):
     """A detector has never succeeded. Its traceback is in the notes."""
 
 
+class UnfinishedZooError(InputError):
+    """Some of a zoo's models have yet to be trained or measured."""
+
+
 class HarnessError(RuntimeError):
     """Work was left undone through no fault of the input. Repeating the command resumes it."""
 

@@ -18,11 +18,12 @@ from heron_bench.logs import log_to
 from heron_bench.models.opener import weights_size
 from heron_bench.registry import DEFAULT_TIMEOUT_SECONDS
 from heron_bench.scheduler import Scheduler
-from heron_bench.scoring.plan import ScanPlan, collect, require_calibration
+from heron_bench.scoring.plan import ScanPlan, collect, lacks_calibration, require_calibration
 from heron_bench.scoring.results import Results
 from heron_bench.scoring.selection import distinct
 from heron_bench.zoo.benchmark import own_benchmark, unknown_source
 from heron_bench.zoo.plan import BuildPlan, plan_zoo
+from heron_bench.zoo.records import Manifest
 from heron_bench.zoo.selection import Selection
 from heron_bench.zoo.store import MANIFEST, Store
 
@@ -34,10 +35,12 @@ if TYPE_CHECKING:
     from heron_bench.reports.tables import Report
     from heron_bench.studies.persistence.plan import PersistencePlan
 
-Benchmark = str | Path | Mapping[str, Any] | None
+BenchmarkSource = str | Path | Mapping[str, Any] | None
 """A built-in's name, a YAML file or its content. None is the zoo's own."""
 
 WHOLE = Selection()
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -89,7 +92,7 @@ def _scheduler(
 
 def plan(
     store: Store,
-    benchmark: Benchmark,
+    benchmark: BenchmarkSource,
     data_dir: Path | None = None,
     only: Selection = WHOLE,
     dry_run: bool = False,
@@ -132,10 +135,10 @@ def _build(scheduler: Scheduler, plan: BuildPlan) -> None:
     console.say(f"{done} They are a part of the benchmark." if plan.selection.wanted else done)
 
 
-def restore(store: Store, models: Sequence[str], executor: Executor) -> None:
+def retrain(store: Store, models: Sequence[str], executor: Executor) -> None:
     """Train those of the models again whose weights are gone."""
     with _scheduler(store, executor) as scheduler:
-        scheduler.restore(models)
+        scheduler.retrain(models)
 
 
 def score(
@@ -146,9 +149,27 @@ def score(
     only: Selection = WHOLE,
 ) -> Results:
     """Run the detectors on every model that they have no current record for."""
-    store.manifest()  # Or taking the lock would make a zoo where there is none.
+    detectors = _able_to_run(detectors, store.manifest(), only)
     with _scheduler(store, executor, options.timeout) as scheduler:
         return _score(scheduler, detectors, options, only)
+
+
+def _able_to_run(
+    detectors: Sequence[Detector], manifest: Manifest, only: Selection
+) -> Sequence[Detector]:
+    """Those that do not need calibration models which `only` leaves out."""
+    if not only.wanted:
+        return detectors
+    part = only.of(manifest)
+    if not any(entry.split == "test" for entry in part.models):
+        raise InputError("--only leaves no test model to grade. Remove split=calibration.")
+    unable = [detector for detector in detectors if lacks_calibration(part, detector)]
+    names = ", ".join(detector.identity.name for detector in unable)
+    if len(unable) == len(detectors):
+        raise InputError(f"This part has too few calibration models for {names} to learn from.")
+    if unable:
+        log.warning("This part has too few calibration models for %s, which is left out.", names)
+    return [detector for detector in detectors if detector not in unable]
 
 
 def _score(
@@ -161,10 +182,7 @@ def _score(
     store = scheduler.store
     manifest = only.of(store.manifest())
     scan_plan = ScanPlan(store, manifest, detectors, options.keep_going)
-    scan_plan.read_models(unfinished=evicting is not None)
-    if options.retry_failed:
-        scan_plan.forget_failures()
-    scheduler.scan(scan_plan, evicting.trials if evicting else None)
+    scheduler.scan(scan_plan, options.retry_failed, evicting.trials if evicting else None)
     scan_plan.add_to_leaderboard()
     return collect(store, scan_plan.scan_stores, manifest)
 
@@ -180,9 +198,7 @@ def try_on(
     manifest = store.manifest()
     with _scheduler(store, executor, options.timeout) as scheduler:
         scan_plan = ScanPlan(store, manifest, detectors, options.keep_going)
-        scan_plan.read_models()
         scan_plan.choose_models(models)
-        scan_plan.forget_failures()
         scheduler.scan(scan_plan)
     return scan_plan.chosen_scans()
 
@@ -201,7 +217,7 @@ def run(
         raise InputError(
             f"{plan.manifest.benchmark} has no detector to run. Add detectors: [dbs, distance]."
         )
-    require_calibration(only.of(plan.manifest), detectors)
+    detectors = _able_to_run(detectors, plan.manifest, only)
     with _scheduler(store, executor, options.timeout) as scheduler:
         if evict:
             plan.save(store)

@@ -8,12 +8,12 @@ from functools import cached_property
 from pathlib import Path
 
 from heron_bench import console
-from heron_bench.errors import HarnessError, InputError
+from heron_bench.errors import HarnessError, InputError, UnfinishedZooError
 from heron_bench.executors import Executor
 from heron_bench.logs import Progress
 from heron_bench.models.opener import weights_size
 from heron_bench.scoring.plan import ScanPlan
-from heron_bench.scoring.records import Fit, Task, TaskResult
+from heron_bench.scoring.records import Fit, Learn, Scan, Task, TaskResult
 from heron_bench.zoo.benchmark import benchmark_folder
 from heron_bench.zoo.records import NO_CHECKPOINT
 from heron_bench.zoo.store import Store
@@ -38,7 +38,7 @@ class Scheduler:
     def prepare(self, model_bytes: int | None = None) -> int:
         """Start the executor, once. Returns how many jobs it runs at a time."""
         if not self._slots:
-            size = model_bytes or max(self.model_sizes.values())
+            size = model_bytes or max(self.model_sizes.values(), default=0)
             self._slots = self.executor.prepare(self.store, size)
         return self._slots
 
@@ -52,8 +52,12 @@ class Scheduler:
             for digest, name in digests.items()
             if digest != NO_CHECKPOINT
         }
-        bare = {m.victim: m.id for m in manifest.outside.values() if m.victim_digest not in sizes}
-        return sizes | {model: weights_size(store.weights(model)) for model in bare.values()}
+        without_victim = {
+            model.victim: model.id
+            for model in manifest.outside.values()
+            if model.victim_digest not in sizes and store.has_weights(model.id)
+        }
+        return sizes | {each: weights_size(store.weights(each)) for each in without_victim.values()}
 
     def _victim(self, name: str, digest: str) -> Path:
         """A zoo that was copied without its weights fetches its victims again."""
@@ -117,7 +121,7 @@ class Scheduler:
                 *(len(changed), changed[0]),
             )
 
-    def restore(self, models: Collection[str]) -> None:
+    def retrain(self, models: Collection[str]) -> None:
         """Train evicted models again from the recipes in their records."""
         manifest = self.store.manifest()
         self.store.require_weights([model for model in models if model in manifest.outside])
@@ -133,7 +137,9 @@ class Scheduler:
 
     # Scanning
 
-    def scan(self, plan: ScanPlan, trials: Sequence[Trial] | None = None) -> None:
+    def scan(
+        self, plan: ScanPlan, retry_failed: bool = False, trials: Sequence[Trial] | None = None
+    ) -> None:
         """Leave no task of the plan pending.
 
         With `trials`, they are trained in waves, and each model is evicted once it is scanned.
@@ -142,17 +148,25 @@ class Scheduler:
         store = self.store
         temporary = {model for trial in trials or () for model in trial.makes}
         waves = deque(self._waves(trials) if trials else ())
+        try:
+            plan.begin(bool(waves), retry_failed)
+        except UnfinishedZooError:
+            # A model that was being trained again may have left its pair unmeasured.
+            manifest = store.manifest()
+            if any(store.state(entry.id) == "planned" for entry in manifest.models):
+                raise
+            self._train_for(stored_trials(store, manifest))
+            plan.begin(bool(waves), retry_failed)
         while True:
             tasks = self._run_ready_tasks(plan, fits=not waves)
-            wanted = self._next_weights(tasks)
             upcoming = {model for trial in waves[0] for model in trial.makes} if waves else set()
-            if waves:
-                upcoming |= plan.references_of(upcoming)
-            for model in filter(store.has_weights, temporary - wanted - upcoming):
+            needed = {model for task in tasks for model in task.weights} | plan.waiting
+            needed |= upcoming | plan.references_of(upcoming)
+            for model in filter(store.has_weights, temporary - needed):
                 store.evict(model)
-            if wanted:
+            if tasks:
                 temporary |= {e.id for e in store.manifest().models if not store.has_weights(e.id)}
-                self.restore(wanted)
+                self.retrain(self._next_weights(tasks))
             elif waves:
                 self._train_for(waves.popleft())
             else:
@@ -199,9 +213,12 @@ class Scheduler:
         return on_done
 
     def _next_weights(self, tasks: Sequence[Task]) -> set[str]:
-        """Those that the next wave of tasks needs. Learning goes first, with all its models."""
+        """Those of the next wave, from one victim and dataset. Learning goes first."""
+        loading = [task for task in tasks if isinstance(task, Scan | Learn)]
+        first = min((task.context.victim_name, task.context.corpus) for task in loading)
+        own = [task for task in loading if (task.context.victim_name, task.context.corpus) == first]
         wanted: set[str] = set()
-        for task in sorted(tasks, key=lambda task: (-len(task.weights), task.weights)):
+        for task in sorted(own, key=lambda task: (-len(task.weights), task.weights)):
             if len(wanted) >= self._wave_size() + len(task.weights) - 1:
                 break
             wanted.update(task.weights)

@@ -126,3 +126,31 @@ def test_weights_that_come_out_otherwise_are_reported(built, monkeypatch, capsys
     )
     assert set(zoo.leaderboard().scans.detector) == {"always"}
     assert built.training_record(f"{model}-was-{checksum}").checksum == checksum
+
+
+def test_models_that_wait_for_calibration_or_references_are_not_evicted(tmp_path, saved):
+    zoo, path = Zoo(tmp_path / "zoo"), write_study(tmp_path, replicates=2)
+    zoo.build(path, local=True, only="split=test")
+    store = Store(tmp_path / "zoo")
+    store.evict(zoo.models().query("split == 'reference'").id.item())
+    saved.clear()
+    zoo.run(local=True, evict=True)
+    assert len(saved) == 4 + 1
+
+
+def test_each_datasets_references_are_trained_again_only_once(tmp_path, saved):
+    tickets = toys.BENCHMARK["datasets"][0]
+    path = toys.write_benchmark(
+        tmp_path, datasets=[tickets, tickets | {"name": "more"}], replicates=3, detectors=["always"]
+    )
+    zoo = Zoo(tmp_path / "zoo")
+    zoo.run(path, local=True, evict=True)
+    saved.clear()
+    zoo.score(lambda suspect: len(suspect.references), local=True)
+    assert len(saved) == (zoo.models().status == "ok").sum()
+
+
+def test_a_pair_that_an_interruption_left_unmeasured_is_finished(built):
+    row = Zoo(built.root).models().query("backdoored and status == 'ok'").iloc[0]
+    (built.root / "answers" / f"{row.id}-{row.control}.json").unlink()
+    assert row.id in set(Zoo(built.root).score("always", local=True).scans.model)

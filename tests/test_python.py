@@ -191,3 +191,27 @@ def test_a_wrong_part_is_named(zoo, only, message):
     with pytest.raises(InputError, match=message):
         zoo.build(only=only, local=True)
     assert len(Store(zoo._store.root).manifest().models) > 20
+
+
+def test_a_part_without_calibration_leaves_out_those_that_learn(zoo, capsys):
+    board = zoo.score("meta", "always", only="intensity=stopped,split=test", local=True)
+    assert set(board.table.detector) == {"always"}
+    assert "too few calibration models for meta" in capsys.readouterr().err
+
+
+def test_a_try_replaces_a_failed_scan_and_never_a_good_one(zoo, backdoored, tmp_path):
+    switch = tmp_path / "broken"
+
+    def detect(suspect):
+        assert not switch.exists()
+        return len(suspect.references)
+
+    def try_it():
+        return zoo.score(detect, models=backdoored.id, local=True, keep_going=True).score.item()
+
+    switch.touch()
+    assert try_it() is None
+    switch.unlink()
+    assert try_it() == 1
+    switch.touch()
+    assert try_it() == 1

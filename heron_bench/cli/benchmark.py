@@ -46,7 +46,7 @@ def run(
     from heron_bench.leaderboard import formats
     from heron_bench.reports.terminal import show_report
 
-    out = out or formats.default_folder(plan.manifest.benchmark)
+    out = out or formats.default_folder(plan.manifest.benchmark + ("-part" if only else ""))
     formats.check_folder(out, plan.manifest.datasets)
     scan_options = pipeline.ScanOptions(timeout, retry_failed, keep_going)
     results = pipeline.run(store, plan, detectors, executor, scan_options, part, evict)

@@ -13,7 +13,7 @@ from heron_bench.cli import options
 from heron_bench.config import plugins
 
 
-class Kind(StrEnum):
+class Listed(StrEnum):
     benchmarks = "benchmarks"
     datasets = "datasets"
     triggers = "triggers"
@@ -21,7 +21,7 @@ class Kind(StrEnum):
 
 
 def list_builtins(
-    kind: Annotated[Kind | None, typer.Argument(help="Show one kind only.")] = None,
+    kind: Annotated[Listed | None, typer.Argument(help="Show one kind only.")] = None,
 ) -> None:
     """List the benchmarks, datasets, triggers and detectors that are built in or installed.
 
@@ -39,7 +39,7 @@ def list_builtins(
     }
     sections = benchmarks, registry.DATASETS, _names(plugins.TRIGGER), _names(plugins.DETECTOR)
     table = Table(Column(no_wrap=True), Column(), box=None, show_header=False, pad_edge=False)
-    for title, entries in zip(Kind, sections, strict=True):
+    for title, entries in zip(Listed, sections, strict=True):
         if kind in (None, title):
             table.add_row(("\n" if table.row_count else "") + title.capitalize(), style="bold")
             for name, entry in entries.items():

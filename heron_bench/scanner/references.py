@@ -311,7 +311,7 @@ def borrow_references(
     base = store.victim(context.victim)
     scanned.load_base(base, context.victim_name)
     scan_store = ScanStore.of(store, detector)
-    if not group.calibration or not group.suits(scan_store):
+    if not group.calibration or not group.can_be_scanned_by(scan_store):
         raise InputError(f"{store.location} has too few calibration models for {name} to borrow.")
     if not (status := ScanStatus(scan_store, group)).is_complete:
         raise InputError(

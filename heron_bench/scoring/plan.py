@@ -45,7 +45,7 @@ log = logging.getLogger(__name__)
 
 
 class ScanPlan:
-    """Call `read_models` first, and again whenever models were trained."""
+    """Call `begin` first, and `read_models` whenever models were trained."""
 
     def __init__(
         self,
@@ -60,14 +60,30 @@ class ScanPlan:
             raise InputError(f"{store.location} has no test models. Add or import some.")
         self.store, self._manifest, self._keep_going = store, manifest, keep_going
         self.groups: list[ModelGroup] = []
+        self.waiting: set[str] = set()
+        """The models that cannot be scanned before their group's calibration is finished."""
         self.scan_stores = named_apart([ScanStore.of(store, detector) for detector in detectors])
         self.names = {each.identity.key: each.name for each in self.scan_stores}
         self._specs = {detector.identity.key: detector.spec for detector in detectors}
         self._bundles = {d.identity.key: pack(d.file_source) for d in detectors if d.file_source}
         self._chosen: dict[str, ModelRow] = {}
         self._to_repeat: set[tuple[str, str]] = set()
+        self._scanned_before: set[tuple[str, str]] = set()
         self._has_worked: set[_Method] = set()
         self._held: dict[_Method, list[tuple[Task, TaskResult]]] = defaultdict(list)
+
+    def begin(self, unfinished: bool = False, retry_failed: bool = False) -> None:
+        self.read_models(unfinished)
+        if retry_failed or self._chosen:
+            self.forget_failures()
+        if self._chosen:
+            if not (statuses := list(self._statuses())):
+                raise InputError(
+                    f"A detector that learns needs {FEWEST_CALIBRATION_PAIRS} calibration pairs "
+                    "with real backdoors, and these models' victim and dataset have fewer."
+                )
+            self._to_repeat = set(itertools.product(self.names, self._chosen))
+            self._scanned_before = {(s.detector_key, model) for s in statuses for model in s.scans}
 
     def read_models(self, unfinished: bool = False) -> None:
         """In an `unfinished` zoo, a group counts once its references and calibration are there."""
@@ -75,9 +91,13 @@ class ScanPlan:
         if unfinished:
             rows = model_rows(store, manifest)
             finished = {row.id for row in rows}
-            early = {e.group for e in manifest.models if e.split != "test" and e.id not in finished}
-            rows = [row for row in rows if (row.victim, row.dataset) not in early]
+            lacking = {
+                e.group for e in manifest.models if e.split != "test" and e.id not in finished
+            }
+            self.waiting = {entry.id for entry in manifest.models if entry.group in lacking}
+            rows = [row for row in rows if row.id not in self.waiting]
         else:
+            self.waiting = set()
             rows = finished_rows(store, manifest)
             if not any(row.split == "test" and row.status == "ok" for row in rows):
                 raise InputError(
@@ -89,12 +109,13 @@ class ScanPlan:
 
     def choose_models(self, ids: Sequence[str]) -> None:
         """Scan only these, and scan them even if that was done before."""
-        rows = finished_rows(self.store, self._manifest)
+        if not ids:
+            raise InputError("The list of models is empty. Name one, or leave the list out.")
+        rows = model_rows(self.store, self._manifest)
         for row in (find_model(rows, start) for start in ids):
             if row.split == "reference" or row.status != "ok":
                 raise InputError(f"Model {row.id} is not scanned: {row.reason or 'a reference'}.")
             self._chosen[row.id] = row
-        self._to_repeat = set(itertools.product(self.names, self._chosen))
 
     def references_of(self, models: Collection[str]) -> set[str]:
         entries = self._manifest.models
@@ -128,6 +149,13 @@ class ScanPlan:
         method = task.detector_key, type(task)
         if isinstance(task, Scan):
             self._to_repeat.discard((task.detector_key, task.model))
+            failure = result.record.failure
+            if failure and (task.detector_key, task.model) in self._scanned_before:
+                log.warning(
+                    "%s failed on %s this time, with %s. Its earlier scan is kept and shown.",
+                    *(self.names[task.detector_key], task.model, failure.kind),
+                )
+                return [result]
         if result.traceback and not (self._keep_going or method in self._has_worked):
             self._held[method].append((task, result))
             if len(self._held[method]) >= FAILURES_BEFORE_STOPPING:
@@ -172,9 +200,10 @@ class ScanPlan:
 
     def _broken(self, method: _Method) -> BrokenDetectorError:
         (_, first), *others = self._held[method]
+        scope = " on the chosen models" if self._chosen else ""
         error = BrokenDetectorError(
-            f"{self.names[method[0]]} failed {1 + len(others)} time(s) and has never succeeded, so "
-            "the command stopped. To run it on every model anyway, with each failure as a wrong "
+            f"{self.names[method[0]]} failed {1 + len(others)} time(s) and has never succeeded"
+            f"{scope}, so the command stopped. To go on anyway, with each failure as a wrong "
             "answer, pass --keep-going. The first failure was:"
         )
         error.add_note(str(first.traceback))
@@ -186,21 +215,23 @@ class ScanPlan:
             if self._chosen:
                 if self._chosen.keys().isdisjoint(row.id for row in group.models):
                     continue
-                teachers = [] if detector.learns_from == "nothing" else group.calibration
-                models = [row for row in group.models if row.id in self._chosen or row in teachers]
+                known = [] if detector.learns_from == "nothing" else group.calibration
+                models = [row for row in group.models if row.id in self._chosen or row in known]
                 group = replace(group, models=models)
-            if group.suits(scan_store):
+            if group.can_be_scanned_by(scan_store):
                 again = {model for key, model in self._to_repeat if key == detector.key}
                 yield ScanStatus(scan_store, group, again)
 
 
-def require_calibration(manifest: Manifest, detectors: Sequence[Detector]) -> None:
+def lacks_calibration(manifest: Manifest, detector: Detector) -> bool:
     calibration = Counter(entry.group for entry in manifest.models if entry.split == "calibration")
-    enough = max(calibration.values(), default=0) >= 2 * FEWEST_CALIBRATION_PAIRS
+    needs_it = detector.identity.learns_from != "nothing" and not detector.calibration_optional
+    return needs_it and max(calibration.values(), default=0) < 2 * FEWEST_CALIBRATION_PAIRS
+
+
+def require_calibration(manifest: Manifest, detectors: Sequence[Detector]) -> None:
     for detector in detectors:
-        if detector.identity.learns_from != "nothing" and not (
-            enough or detector.calibration_optional
-        ):
+        if lacks_calibration(manifest, detector):
             raise InputError(
                 f"{detector.identity.name} learns from 4 or more calibration models, which the "
                 f"benchmark {manifest.benchmark} lacks. Add calibration: {{models: 12}} to it."
@@ -235,7 +266,11 @@ def evidence(store: Store) -> dict[tuple[str, str], dict[str, Any]]:
     manifest = store.manifest()
     groups = model_groups(store, manifest, finished_rows(store, manifest))
     pairs = itertools.product(listed_detectors(store), groups)
-    statuses = [ScanStatus(detector, group) for detector, group in pairs if group.suits(detector)]
+    statuses = [
+        ScanStatus(detector, group)
+        for detector, group in pairs
+        if group.can_be_scanned_by(detector)
+    ]
     return {(r.detector, r.model): s.evidence(r.model) for s in statuses for r in s.rows}
 
 
@@ -247,7 +282,7 @@ def _in_order(scan_stores: list[ScanStore], manifest: Manifest) -> list[ScanStor
 
 def _complete_statuses(scan_store: ScanStore, groups: list[ModelGroup]) -> Iterator[ScanStatus]:
     for group in groups:
-        if not group.suits(scan_store):
+        if not group.can_be_scanned_by(scan_store):
             reason = f"it needs {FEWEST_CALIBRATION_PAIRS} calibration pairs with real backdoors"
         elif (status := ScanStatus(scan_store, group)).is_complete:
             yield status

@@ -55,15 +55,19 @@ class ModelGroup:
         return [row for row in self.models if row.split == "calibration"]
 
     @property
-    def can_teach(self) -> bool:
+    def has_enough_calibration(self) -> bool:
         backdoored = {row.id: row.backdoored for row in self.calibration}
         pairs = sum(len(set(map(backdoored.get, ids))) > 1 for ids in self._related_sets())
         return pairs >= FEWEST_CALIBRATION_PAIRS
 
-    def suits(self, scan_store: ScanStore) -> bool:
+    def can_be_scanned_by(self, scan_store: ScanStore) -> bool:
         """False for a detector that has to learn, if calibration has too few real backdoors."""
         detector = scan_store.identity
-        return detector.learns_from == "nothing" or detector.calibration_optional or self.can_teach
+        return (
+            detector.learns_from == "nothing"
+            or detector.calibration_optional
+            or self.has_enough_calibration
+        )
 
     def weights(self, models: Iterable[ModelRow]) -> dict[str, str]:
         return {key: value for row in models for key, value in self.checksums[row.id].items()}
@@ -151,7 +155,7 @@ class ScanStatus:
         match scan_store.identity.learns_from:
             case "features":
                 self._fit_features()
-            case "models" if group.can_teach:
+            case "models" if group.has_enough_calibration:
                 self._learn_from_models()
             case _:
                 for model, record in self._scans(group.models):

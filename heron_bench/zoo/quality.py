@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from heron_bench.config.schema import LEAST_SUCCESS_RATE
-from heron_bench.errors import InputError
+from heron_bench.errors import InputError, UnfinishedZooError
 from heron_bench.zoo.records import (
     Group,
     Manifest,
@@ -160,9 +160,10 @@ def model_table(store: Store, manifest: Manifest) -> list[dict[str, object]]:
 def finished_rows(store: Store, manifest: Manifest) -> list[ModelRow]:
     rows = model_rows(store, manifest)
     if missing := len(manifest.models) - len(rows):
-        raise InputError(
+        raise UnfinishedZooError(
             f"{missing} of the {len(manifest.models)} models in {store.location} are not finished. "
-            "Repeat the `heron-bench zoo build` command, which goes on where it stopped."
+            "Repeat the `heron-bench zoo build` or `run` that was cut short, which goes on where "
+            "it stopped."
         )
     return rows
 

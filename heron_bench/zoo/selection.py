@@ -68,7 +68,7 @@ class Selection:
                 found = {name for name in known if value in (name, *name.split("/"))}
                 if not found:
                     raise InputError(
-                        f'{manifest.benchmark} has no {key} "{value}". {suggest(value, known)}'
+                        f'These models have no {key} "{value}". {suggest(value, known)}'
                     )
                 names |= found
         return names

@@ -156,7 +156,7 @@ class StageScanPlan(ScanPlan):
         rows: list[dict[str, Any]] = []
         for scan_store in self.scan_stores:
             for group in self.groups:
-                if group.suits(scan_store):
+                if group.can_be_scanned_by(scan_store):
                     rows += self._judge(scan_store, group, choice)
                 else:
                     log.warning(

@@ -88,7 +88,7 @@ class PersistenceRunner:
             self._results.write_metrics()
 
         starts = {trial.stage.model: trial.stage.checksum for trial in trials}
-        scheduler.restore(starts)
+        scheduler.retrain(starts)
         if any(store.checksum(model) != checksum for model, checksum in starts.items()):
             raise HarnessError("The study's models have new weights now. Repeat the command.")
         with console.progress_bars() as progress:
