@@ -8,6 +8,7 @@ import os
 import secrets
 import shutil
 import sys
+import time
 
 import psutil
 import pytest
@@ -72,14 +73,19 @@ def start_server(machine):
     )
 
 
-def stop_server(server):
+def kill_server(server):
+    """Asked to stop, it would go on answering for half a minute."""
     (weed,) = psutil.Process(server.pid).children()
-    weed.terminate()
+    weed.kill()
     server.wait(SECONDS_ALLOWED)
 
 
 def text(machine, pattern):
     return "".join(file.read_text() for file in machine.disk.glob(pattern) if file.is_file())
+
+
+def failed_requests(*machines):
+    return sum(text(each, "cache/zoos/*-0/files").count("A request to") for each in machines)
 
 
 def cached_folders(machine):
@@ -100,6 +106,7 @@ def test_a_killed_worker_and_a_restarted_server_change_no_result(tmp_path):
 
         def wait_for(condition, process, machine, log):
             def has_happened():
+                time.sleep(0.1)
                 assert process.poll() is None or condition(), text(machine, log)[-4000:]
                 return condition()
 
@@ -125,13 +132,12 @@ def test_a_killed_worker_and_a_restarted_server_change_no_result(tmp_path):
         )
 
         def restart_server(server):
-            """It stays away until the worker has failed to reach it."""
-            failures = lambda: text(kept, "cache/zoos/*-0/files").count("A request to")  # noqa: E731
-            stop_server(server)
-            before = failures()
+            """It stays away until the command or its worker has failed to reach it."""
+            kill_server(server)
+            before = failed_requests(head, kept)
             if (kept.disk / "held").exists():
                 (kept.disk / "hold").unlink()
-            wait_for(lambda: failures() > before, run, head, "run.log")
+            wait_for(lambda: failed_requests(head, kept) > before, run, head, "run.log")
             return start_server(storage)
 
         # Each worker has the victim, and has uploaded a model.
