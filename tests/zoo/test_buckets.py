@@ -1,5 +1,6 @@
 """Zoos in an object store: moto's S3 server on loopback, and fsspec's memory."""
 
+import gc
 import logging
 import shutil
 import socket
@@ -138,6 +139,15 @@ def test_a_build_in_a_bucket_gives_the_models_of_a_folder(url, tmp_path):
     assert bucket.absolute_path(bucket.manifest().source.from_zoo) == path
 
 
+@pytest.fixture
+def _frozen_heap():
+    """As in a worker. A full cache collects garbage, which is slow with all of torch to search."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
+@pytest.mark.usefixtures("_frozen_heap")
 def test_an_uploaded_zoo_scores_the_same_through_a_small_cache(built, url, tmp_path, monkeypatch):
     monkeypatch.setenv("HERON_CACHE_GB", "0.0003")
     (tmp_path / "mine.py").write_text(LEARNS)
