@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import ray
 from ray import tune
 from ray.tune.experiment import Trial as TuneTrial
 from ray.tune.search import BasicVariantGenerator
@@ -18,6 +19,8 @@ from heron_bench.executors.resources import SchedulingTimeout, TaskResources
 from heron_bench.executors.worker import prepare_worker, require_sound_worker
 from heron_bench.logs import quieten_libraries
 from heron_bench.zoo.store import Store
+
+_LOST_NODES_ALLOWED = 5
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +35,31 @@ def run_grid(
     """Run the trials in their order. One that crashes twice is logged, and stays unfinished.
 
     `work` names a function of a zoo, a trial and a device, so that only workers import torch.
+    """
+    crashed = trials
+    # Until Ray notices that a node is gone, it may send a trial's second try there too.
+    for _ in range(1 + _LOST_NODES_ALLOWED):
+        lost_before = _lost_nodes()
+        crashed = _run_once(store, crashed, work, resources, on_done)
+        if not crashed or _lost_nodes() <= lost_before:
+            break
+        log.info("A node was lost, so %d crashed trial(s) run again.", len(crashed))
+    for trial in crashed:
+        on_done(trial)
+
+
+def _lost_nodes() -> set[str]:
+    return {node["NodeID"] for node in ray.nodes() if not node["Alive"]}
+
+
+def _run_once(
+    store: Store,
+    trials: Sequence[Job],
+    work: str,
+    resources: TaskResources,
+    on_done: Callable[[Job], None],
+) -> list[Job]:
+    """Returns the trials that crashed twice, in their order.
 
     The grid is spelled out point by point, because only its unfinished points are run. Progress
     is kept by the zoo's own records, so Tune's state is thrown away.
@@ -40,6 +68,7 @@ def run_grid(
     # It would warn, once a trial, that there are no result files.
     logging.getLogger("ray.tune.analysis").setLevel(logging.ERROR)
     search = _GridInOrder(trials)
+    reporter = _Reporter(search, SchedulingTimeout(resources), on_done)
     points = [trial.grid_point | {"index": index} for index, trial in enumerate(trials)]
     run_point = tune.with_parameters(
         _run_point, store=store, trials=trials, work=work, resources=resources
@@ -58,9 +87,10 @@ def run_grid(
                 storage_path=storage,
                 verbose=0,
                 failure_config=tune.FailureConfig(max_failures=1),
-                callbacks=[_Reporter(search, SchedulingTimeout(resources), on_done)],
+                callbacks=[reporter],
             ),
         ).fit()
+    return [trials[index] for index in sorted(reporter.given_up)]
 
 
 def _run_point(
@@ -115,6 +145,8 @@ class _Reporter(tune.Callback):
         self, search: _GridInOrder, scheduling: SchedulingTimeout, on_done: Callable[[Any], None]
     ) -> None:
         self._search, self._scheduling, self._on_done = search, scheduling, on_done
+        self.given_up: set[int] = set()
+        """The index of each trial that crashed twice."""
         self._running: set[TuneTrial] = set()
         self._crashed: deque[TuneTrial] = deque()
         self._ended: deque[TuneTrial] = deque()
@@ -133,6 +165,7 @@ class _Reporter(tune.Callback):
         self._crashed.append(trial)
 
     def on_trial_error(self, iteration: int, trials: Any, trial: TuneTrial, **_: Any) -> None:
+        self.given_up.add(trial.config["point"]["index"])
         self._crashed.append(trial)
         self._ended.append(trial)
 
@@ -153,6 +186,8 @@ class _Reporter(tune.Callback):
     def _finish(self, ended: TuneTrial) -> None:
         if refusal := ended.last_result.get("refusal"):
             raise refusal
-        trial = self._search.trials[ended.config["point"]["index"]]
+        index = ended.config["point"]["index"]
+        trial = self._search.trials[index]
         self._search.in_training.difference_update(trial.makes)
-        self._on_done(trial)
+        if index not in self.given_up:
+            self._on_done(trial)

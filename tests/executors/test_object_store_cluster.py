@@ -84,8 +84,12 @@ def text(machine, pattern):
     return "".join(file.read_text() for file in machine.disk.glob(pattern) if file.is_file())
 
 
+def logs(machine):
+    return text(machine, "cache/zoos/*-0/files")
+
+
 def failed_requests(*machines):
-    return sum(text(each, "cache/zoos/*-0/files").count("A request to") for each in machines)
+    return sum(logs(machine).count("A request to") for machine in machines)
 
 
 def cached_folders(machine):
@@ -107,7 +111,7 @@ def test_a_killed_worker_and_a_restarted_server_change_no_result(tmp_path):
         def wait_for(condition, process, machine, log):
             def has_happened():
                 time.sleep(0.1)
-                assert process.poll() is None or condition(), text(machine, log)[-4000:]
+                assert process.poll() is None or condition(), text(machine, log) + logs(machine)
                 return condition()
 
             wait_until(has_happened, seconds=SECONDS_ALLOWED)
@@ -150,7 +154,6 @@ def test_a_killed_worker_and_a_restarted_server_change_no_result(tmp_path):
         finish(run, "run.log")
         finish(head.start(sys.executable, "-c", REPORT, log="report.log"), "report.log")
         checksums, scores = json.loads(text(head, "report.json"))
-        print(text(head, "run.log"))
 
     alone = Store(tmp_path / "zoo")
     assert checksums == {row.id: alone.checksum(row.id) for row in toys.build(benchmark, alone)}
