@@ -37,7 +37,7 @@ def run_grid(
     `work` names a function of a zoo, a trial and a device, so that only workers import torch.
     """
     crashed = trials
-    # Until Ray notices that a node is gone, it may send a trial's second try there too.
+    # Tune may count the loss of one actor's node as both of a trial's failures.
     for _ in range(1 + _LOST_NODES_ALLOWED):
         lost_before = _lost_nodes()
         crashed = _run_once(store, crashed, work, resources, on_done)
