@@ -170,9 +170,17 @@ class Zoo:
         return board.scans.assign(evidence=pd.Series([found.get(key, {}) for key in keys]).array)
 
     @console.showing_warnings()
-    def leaderboard(self, threshold: ThresholdChoice = "calibrated") -> Leaderboard:
-        """Of every detector that has been scored. See its `table` and `publish`."""
-        return pipeline.leaderboard(self._store, collect(self._store), threshold)
+    def leaderboard(
+        self,
+        threshold: ThresholdChoice = "calibrated",
+        *,
+        detectors: Sequence[str] | Mapping[str, str] = (),
+        records: str | Path | None = None,
+    ) -> Leaderboard:
+        """Of the scored `detectors`, or of all. With `records`, beside those published scans."""
+        from heron_bench.leaderboard.sources import load_leaderboard
+
+        return load_leaderboard(self._store, records, detectors, threshold)
 
     def _executor(self, local: bool) -> Executor:
         return pipeline.choose_executor(local, self._address, self._cpus, self._gpus)

@@ -13,7 +13,7 @@ import transformers
 from heron_bench import pipeline
 from heron_bench.cli.app import app
 from heron_bench.models.numerics import best_device
-from heron_bench.plugins import source as importing
+from heron_bench.plugins import source
 from heron_bench.zoo.store import Store
 
 torch.set_num_threads(1)
@@ -27,7 +27,7 @@ transformers.logging.disable_progress_bar()
 @pytest.fixture(autouse=True)
 def _no_folder_of_an_earlier_plugin():
     """Or a test that saves and restores `sys.path` would leave that folder on it for good."""
-    importing._open_folder(None)
+    source._open_folder(None)
 
 
 @pytest.fixture

@@ -215,3 +215,8 @@ def test_a_try_replaces_a_failed_scan_and_never_a_good_one(zoo, backdoored, tmp_
     assert try_it() == 1
     switch.touch()
     assert try_it() == 1
+
+
+def test_a_leaderboard_chooses_and_labels_its_detectors(zoo):
+    zoo.score("always", "distance", local=True)
+    assert set(zoo.leaderboard(detectors={"always": "Yes"}).table.detector) == {"Yes"}

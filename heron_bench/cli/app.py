@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from heron_bench import __version__
-from heron_bench.cli import benchmark, inputs, leaderboard, options, scan, studies, zoo
+from heron_bench.cli import benchmark, inputs, options, scan, studies, zoo
 from heron_bench.console import Warnings, say, show_traceback
 from heron_bench.errors import HarnessError, InputError, reporting_a_full_disk, require_posix
 from heron_bench.logs import quieten_libraries
@@ -24,7 +24,7 @@ app = typer.Typer(
 app.command()(benchmark.run)
 app.add_typer(zoo.app, name="zoo")
 app.command(cls=options.SeveralValues)(benchmark.score)
-app.command(cls=options.SeveralValues)(leaderboard.leaderboard)
+app.command(cls=options.SeveralValues)(benchmark.leaderboard)
 app.command(cls=options.SeveralValues)(studies.persist)
 app.command()(scan.scan)
 app.add_typer(studies.analyze, name="analyze")

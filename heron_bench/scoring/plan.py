@@ -101,7 +101,7 @@ class ScanPlan:
             rows = finished_rows(store, manifest)
             if not any(row.split == "test" and row.status == "ok" for row in rows):
                 raise InputError(
-                    f"No attack in {store.location} succeeded, so there is nothing to grade. "
+                    f"No attack on these models of {store.location} succeeded, so none is graded. "
                     "`heron-bench zoo show` says why. Raise poison_rate, learning_rate or epochs, "
                     "and build again."
                 )

@@ -225,7 +225,7 @@ def repeated(action: Callable[[], object], seconds: float) -> Iterator[None]:
 class Lease:
     """The right to write to a zoo, which its holder keeps by rewriting a file.
 
-    The files are numbered, and the highest counts. A newcomer that sees it stay unchanged creates
+    The files are numbered, and the highest counts. A later command that sees it stay unchanged creates
     the next, which only one can do. So no two clocks have to agree.
     """
 

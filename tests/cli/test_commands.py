@@ -98,7 +98,7 @@ def test_zoo_show_lists_every_model(heron, built):
     assert len(models) == len(built.manifest().models)
     assert all(model.keys() >= SHOWN_COLUMNS for model in models)
     assert all((Path(model["path"]) / "model.safetensors").is_file() for model in models)
-    assert "sweep/0.2,0.005,0.1   0/1" in heron("zoo", "show").stdout
+    assert "sweep/0.2,0.005,0.1 0/1" in " ".join(heron("zoo", "show").stdout.split())
 
 
 def test_tables_print_on_a_terminal_with_only_ascii(heron, built):

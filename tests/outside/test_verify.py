@@ -176,6 +176,7 @@ def test_nothing_is_scanned_or_trained_on_damage_that_still_loads(built, tmp_pat
 
 def test_scan_borrows_no_damaged_reference(built, command):
     model = built.model_path(first(built, "test").id)
+    toys.score(built, "always")
     flip_a_bit(built.model_path(first(built, "reference").id) / "model.safetensors")
     data = "--data", "tickets.csv", "--label", "team"
     with pytest.raises(InputError, match="heron-bench zoo verify"):
