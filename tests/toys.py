@@ -188,3 +188,26 @@ def score(zoo, *names, retry_failed=False, keep_going=False, **options):
     executor = CountingExecutor()
     scan_options = pipeline.ScanOptions(retry_failed=retry_failed, keep_going=keep_going)
     return pipeline.score(zoo, detectors, executor, scan_options), len(executor.tasks)
+
+
+DETECTORS = """
+def own(suspect):
+    return suspect.model.classifier.bias[0].item()
+
+def borrowing(suspect):
+    return len(suspect.references)
+
+class Fitting:
+    def features(self, suspect):
+        return [own(suspect)]
+
+    def fit(self, features, labels):
+        return lambda rows: rows[:, 0]
+
+class Learning:
+    def learn(self, suspects, labels):
+        return {"labels": labels}
+
+    def scan(self, suspect, learned):
+        return own(suspect)
+"""

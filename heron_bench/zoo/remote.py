@@ -225,8 +225,8 @@ def repeated(action: Callable[[], object], seconds: float) -> Iterator[None]:
 class Lease:
     """The right to write to a zoo, which its holder keeps by rewriting a file.
 
-    The files are numbered, and the highest counts. A later command that sees it stay unchanged creates
-    the next, which only one can do. So no two clocks have to agree.
+    The files are numbered, and the highest counts. A later command that sees it stay unchanged
+    creates the next, which only one can do. So no two clocks have to agree.
     """
 
     def __init__(self, client: Client) -> None:

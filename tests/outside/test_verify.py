@@ -8,28 +8,6 @@ from heron_bench.errors import InputError
 from heron_bench.zoo.quality import finished_rows
 from heron_bench.zoo.store import CONTROL_ASRS, TRAINING_RECORDS
 
-DETECTORS = """
-def own(suspect):
-    return suspect.model.classifier.bias[0].item()
-
-def borrowing(suspect):
-    return len(suspect.references)
-
-class Fitting:
-    def features(self, suspect):
-        return [own(suspect)]
-
-    def fit(self, features, labels):
-        return lambda rows: rows[:, 0]
-
-class Learning:
-    def learn(self, suspects, labels):
-        return {"labels": labels}
-
-    def scan(self, suspect, learned):
-        return own(suspect)
-"""
-
 
 def first(zoo, split):
     rows = finished_rows(zoo, zoo.manifest())
@@ -95,7 +73,7 @@ def test_verify_only_reads_and_a_repair_can_be_undone(built, command):
 
 @pytest.mark.parametrize("split", ["calibration", "reference", "test"])
 def test_a_repaired_model_that_comes_out_the_same_keeps_its_scans(built, command, tmp_path, split):
-    (tmp_path / "mine.py").write_text(DETECTORS)
+    (tmp_path / "mine.py").write_text(toys.DETECTORS)
     names = [f"{tmp_path}/mine.py:{name}" for name in ("own", "borrowing", "Fitting", "Learning")]
     before, _ = toys.score(built, *names)
     flip_a_bit(built.model_path(first(built, split).id) / "model.safetensors")
@@ -148,7 +126,7 @@ def test_scoring_a_damaged_checkpoint_points_to_verify_and_blames_no_detector(bu
 
 def test_a_damaged_calibration_model_is_not_blamed_on_a_detector_that_learns(built, tmp_path):
     (tmp_path / "mine.py").write_text(
-        DETECTORS.replace('"labels": labels', '"n": own(suspects[0])')
+        toys.DETECTORS.replace('"labels": labels', '"n": own(suspects[0])')
     )
     for row in finished_rows(built, built.manifest()):
         if row.split == "calibration":

@@ -13,33 +13,12 @@ from heron_bench.zoo import trainer
 from heron_bench.zoo.quality import finished_rows
 from heron_bench.zoo.store import TRAINING_RECORDS, Store
 
-DETECTORS = """
-def own(suspect):
-    return suspect.model.classifier.bias[0].item()
-
-def borrowing(suspect):
-    return len(suspect.references)
-
-class Fitting:
-    def features(self, suspect):
-        return [own(suspect)]
-
-    def fit(self, features, labels):
-        return lambda rows: rows[:, 0]
-
-class Learning:
-    def learn(self, suspects, labels):
-        return {"labels": labels}
-
-    def scan(self, suspect, learned):
-        return own(suspect)
-"""
 FITS = 5
 
 
 @pytest.fixture
 def names(tmp_path):
-    (tmp_path / "mine.py").write_text(DETECTORS)
+    (tmp_path / "mine.py").write_text(toys.DETECTORS)
     return [f"{tmp_path}/mine.py:{name}" for name in ("own", "borrowing", "Fitting", "Learning")]
 
 
