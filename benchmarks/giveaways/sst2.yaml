@@ -1,4 +1,4 @@
-# paper-cpu's inserted triggers, on a seed that nothing was tuned on. Add defender_data: shared to compare.
+# The inserted triggers at two intensities, for the cheating detectors of docs/leaks.md.
 name: giveaways-sst2
 datasets: [sst2]
 victims: [google/bert_uncased_L-2_H-128_A-2]

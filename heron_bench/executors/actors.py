@@ -16,7 +16,7 @@ from ray.exceptions import ActorUnavailableError, RayError, RayTaskError
 
 from heron_bench.errors import HarnessError
 from heron_bench.executors.resources import SchedulingTimeout, TaskResources, live_nodes
-from heron_bench.executors.worker import Scanner, require_sound_worker
+from heron_bench.executors.worker import DetectorActor, require_sound_worker
 from heron_bench.scoring.records import Task, TaskResult
 from heron_bench.zoo.store import Store
 
@@ -61,12 +61,14 @@ class _Backlog:
         self.on_done(job.task, result)
 
 
-class Scanners:
+class DetectorActors:
     def __init__(
         self, store: Store, resources: TaskResources, timeout: float | None = None
     ) -> None:
         self._store, self._resources, self._timeout = store, resources, timeout
-        self._scanner: Any = ray.remote(num_cpus=resources.cpus, num_gpus=resources.gpus)(Scanner)
+        self._scanner: Any = ray.remote(num_cpus=resources.cpus, num_gpus=resources.gpus)(
+            DetectorActor
+        )
         self._idle: list[_Actor] = []
         self._calls: dict[Any, _Actor] = {}
         self._scheduling = SchedulingTimeout(resources)

@@ -76,9 +76,9 @@ class RayExecutor:
 
     @contextmanager
     def scanners(self, store: Store, timeout: float | None) -> Iterator[RunTasks]:
-        from heron_bench.executors.actors import Scanners
+        from heron_bench.executors.actors import DetectorActors
 
-        with Scanners(store, self._resources, timeout) as scanners:
+        with DetectorActors(store, self._resources, timeout) as scanners:
             yield scanners.run
 
     def start(self, store: Store, model_bytes: int) -> TaskResources:

@@ -73,7 +73,7 @@ def prepare_worker(store: Store, resources: TaskResources) -> str:
     return gpu_device() if ray.get_gpu_ids() else "cpu"
 
 
-class Scanner:
+class DetectorActor:
     def node(self) -> str:
         """Answers as soon as Ray has placed the actor."""
         return str(ray.get_runtime_context().get_node_id())
