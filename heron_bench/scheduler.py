@@ -83,7 +83,7 @@ class Scheduler:
 
     # Training
 
-    def train(self, trials: Sequence[Trial]) -> None:
+    def train(self, trials: Sequence[Trial], check_disk: bool = True) -> None:
         """Finish the trials. A model that was trained before is checked against its checksum."""
         store = self.store
         if not (unfinished := [trial for trial in trials if not trial.is_finished(store)]):
@@ -91,7 +91,8 @@ class Scheduler:
         missing = {id(trial): trial.missing(store) for trial in unfinished}
         saved = [r for trial in unfinished if trial.keeps_weights for r in missing[id(trial)]]
         checksums = {recipe.id: store.checksum(recipe.id) for recipe in saved}
-        self.require_disk(sum(self.model_sizes[recipe.victim] for recipe in saved))
+        if check_disk:
+            self.require_disk(sum(self.model_sizes[recipe.victim] for recipe in saved))
         steps = {key: steps_to_train(recipes) for key, recipes in missing.items()}
 
         def order(trial: Trial) -> tuple[bool, bool, int]:

@@ -228,8 +228,7 @@ class OptionFiles:
 
     def _files(self) -> Iterator[tuple[str, Path]]:
         for text, place in self.places.items():
-            inside = (Path(folder, name) for folder, _, names in os.walk(place) for name in names)
-            for file in (place, *inside):
+            for file in (place, *_files_outside_zoos(place)):
                 if os.path.isfile(file) and file.parent.name != "__pycache__":  # noqa: PTH113
                     yield text, file
 
@@ -246,6 +245,15 @@ class OptionFiles:
 
     def _notes_on(self, file: Path) -> Path:
         return self.notes / digest(str(file))
+
+
+def _files_outside_zoos(root: Path) -> Iterator[Path]:
+    """An option may name a project's folder, and the zoo in it changes with every scan."""
+    for folder, subfolders, names in os.walk(root):
+        if "heron-zoo.json" in names:
+            subfolders.clear()
+        else:
+            yield from (Path(folder, name) for name in names)
 
 
 class WatchedInstance:

@@ -131,10 +131,15 @@ def check_before_training(
     if not recipes:
         return
     # These import torch.
-    from heron_bench.models.checkpoint import load_tokenizer, longest_input, meta_classifier
+    from heron_bench.models.checkpoint import (
+        load_tokenizer,
+        longest_input,
+        meta_classifier,
+        quiet_transformers,
+    )
 
     benchmark, prefix = source.benchmark, f"With {victim.name}: "
-    with source.blaming(_victim_place(benchmark, victim)):
+    with source.blaming(_victim_place(benchmark, victim)), quiet_transformers():
         weights = weight_files(victim.folder) if victim.has_weights else []
         model, tokenizer = meta_classifier(victim.folder, weights), load_tokenizer(victim.folder)
         _require_own_tokenizer(victim, model, tokenizer)

@@ -94,3 +94,11 @@ def test_run_leaves_a_users_own_page_alone_and_says_so_before_training(tmp_path,
     with pytest.raises(InputError, match=r"index\.html"):
         command("run", toys.write_benchmark(tmp_path, detectors=["always"]), "--out", "site")
     assert ((tmp_path / "site" / "index.html").read_text(), no_ray.trials) == ("mine", [])
+
+
+def test_the_zoo_inside_a_folder_that_an_option_names_is_no_input(built, command, tmp_path, no_ray):
+    (tmp_path / "mine.py").write_text("def detect(suspect, folder: str):\n    return 1\n")
+    command("score", "-d", "mine.py:detect", "-o", f"folder={tmp_path}")
+    no_ray.tasks.clear()
+    command("score", "-d", "mine.py:detect", "-o", f"folder={tmp_path}")
+    assert no_ray.tasks == []

@@ -193,7 +193,8 @@ def test_a_full_disk_gives_one_message_and_is_nobody_s_failure(launch, built, sm
     detector = {"name": f"{tmp_path}/mine.py:detect", "options": {"folder": str(small_disk)}}
     with (tmp_path / "toy.yaml").open("a") as benchmark:
         benchmark.write(f"detectors: [{detector}]\n")
-    assert "detect was running" in stopped_by_the_disk(launch("run", "toy.yaml", "--zoo", zoo.root))
+    error = stopped_by_the_disk(launch("run", "toy.yaml", "--zoo", zoo.root))
+    assert f"mine.py:detect[folder={small_disk}] was running" in error
     assert answers(zoo) == undisturbed
 
     (small_disk / "ballast").unlink()
