@@ -24,6 +24,9 @@ _LONGEST_PAUSE_SECONDS = 5
 # Each file system has its own names for what changes when a file is written again.
 _VERSION_FIELDS = ("ETag", "etag", "generation", "mtime", "created", "size")
 _CREDENTIAL_ERRORS = ("NoCredentialsError", "PartialCredentialsError", "ProfileNotFound")
+# Or s3fs first asks for the file's size, and the reply cannot tell a missing file from a missing
+# bucket, since it has no body.
+_ONE_REQUEST = {"max_concurrency": 1}
 _LEASES = ".heron-lease"
 RENEWAL_SECONDS = 3.0
 _MISSED_RENEWALS = 7
@@ -86,12 +89,16 @@ class Client:
         return [path.rpartition("/")[2] for path in paths]
 
     def read(self, name: str, start: int | None = None) -> bytes | None:
-        return self._request(lambda: self._fs.cat_file(self._path(name), start=start))
+        return self._request(
+            lambda: self._fs.cat_file(self._path(name), start=start, **_ONE_REQUEST)
+        )
 
     def read_many(self, names: Iterable[str]) -> dict[str, bytes]:
         """Concurrently. Files that could not be read are left out."""
         paths = {self._path(name): name for name in names}
-        found = self._request(lambda: self._fs.cat([*paths], on_error="return")) if paths else {}
+        if not paths:
+            return {}
+        found = self._request(lambda: self._fs.cat([*paths], on_error="return", **_ONE_REQUEST))
         return {paths[path]: body for path, body in (found or {}).items() if type(body) is bytes}
 
     def write(self, name: str, content: bytes) -> None:
@@ -120,7 +127,9 @@ class Client:
             raise HarnessError(f"{self.url}/{name} was deleted meanwhile. Repeat the command.")
 
     def copy(self, name: str, target: str) -> None:
-        self._request(lambda: self._fs.cp_file(self._path(name), self._parented(target)))
+        """The file must exist, so a server that denies it is asked again."""
+        source = self._path(name)
+        self._request(lambda: self._fs.cp_file(source, self._parented(target)), writes=True)
 
     def delete(self, name: str) -> None:
         self._request(lambda: self._fs.rm_file(self._path(name)))

@@ -64,7 +64,8 @@ def server(monkeypatch, tmp_path):
             return moto(environ, start_response)
         status, code = fault
         start_response(f"{status} {code}", [("Content-Type", "application/xml")])
-        return [f"<Error><Code>{code}</Code><Message>{code}</Message></Error>".encode()]
+        body = f"<Error><Code>{code}</Code><Message>{code}</Message></Error>".encode()
+        return [] if request[0] == "HEAD" else [body]
 
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
     listener = make_server("127.0.0.1", 0, application, threaded=True)
@@ -196,17 +197,18 @@ def test_an_upload_that_breaks_off_does_not_count_and_is_cleared_away(server):
         assert not fs.find(f"{root}/models")
 
 
+@pytest.mark.parametrize("failures", [1, 2])
 @pytest.mark.parametrize("fault", [(503, "ServiceUnavailable"), (404, "NoSuchBucket")])
-def test_a_server_that_comes_back_is_waited_for(server, fault, tmp_path):
+def test_a_server_that_comes_back_is_waited_for(server, fault, failures, tmp_path):
     zoo = Store(server.url)
 
     @contextmanager
     def outage():
         zoo.refresh()
         server.requests.clear()
-        server.fault = lambda *_: len(server.requests) <= 2 and fault
+        server.fault = lambda *_: len(server.requests) <= failures and fault
         yield
-        assert len(server.requests) > 2
+        assert len(server.requests) > failures
 
     with outage():
         put_model(zoo, "model")
@@ -217,6 +219,10 @@ def test_a_server_that_comes_back_is_waited_for(server, fault, tmp_path):
     shutil.rmtree(tmp_path / "cache")
     with outage():
         assert (zoo.weights("model") / "model.safetensors").read_bytes() == b"weights"
+    client = remote.Client(server.url)
+    with outage():
+        client.copy("models/model/model.safetensors", "copy")
+    assert client.read("copy") == b"weights"
 
 
 def test_a_server_that_stays_away_ends_the_command(server, monkeypatch):
