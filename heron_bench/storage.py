@@ -7,13 +7,17 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from heron_bench.errors import InputError, reporting_a_full_disk
 
 UNFINISHED_PREFIX = ".unfinished-"
+
+T = TypeVar("T")
+Omissible = Annotated[T | None, Field(exclude_if=lambda value: value is None)]
+"""A field that is written only when it is set, so that older ids and records stay as they are."""
 
 
 class Value(BaseModel, frozen=True, extra="forbid"):

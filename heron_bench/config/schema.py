@@ -25,6 +25,7 @@ SPLITS = ("train", "validation", "test")
 T = TypeVar("T")
 Position = Literal["random", "front", "back"]
 DefenderData = Literal["separate", "shared"]
+OddControl = Literal["noisy", "decoy"]
 
 MOST_MODELS = 200_000
 LEAST_SUCCESS_RATE = 0.5

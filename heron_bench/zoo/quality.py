@@ -148,7 +148,7 @@ def model_table(store: Store, manifest: Manifest) -> list[dict[str, object]]:
         {
             "id": row.id,
             "path": str(store.model_path(row.id)),
-            **row.model_dump(),
+            **dict(row),
             "state": store.state(row.id),
             "synthetic": manifest.datasets[row.dataset].synthetic,
             "origin": manifest.outside[row.id].origin if row.id in manifest.outside else None,

@@ -9,10 +9,10 @@ from pydantic import Field, JsonValue
 
 from heron_bench.attacks.attack import Attack
 from heron_bench.config.plugins import DetectorSpec
-from heron_bench.config.schema import DefenderData, Optimizer
+from heron_bench.config.schema import DefenderData, OddControl, Optimizer
 from heron_bench.data.corpus import Corpus, Sample
 from heron_bench.hashing import digest
-from heron_bench.storage import Record, Value
+from heron_bench.storage import Omissible, Record, Value
 
 Split = Literal["test", "calibration", "reference"]
 Status = Literal["ok", "weak", "failed"]
@@ -47,6 +47,12 @@ class ModelRow(Value, frozen=True):
     """The attack success rate of this model's trigger on its control."""
     control: str | None = None
     """The id of a backdoored model's control. Several may share one. Outside models have none."""
+    false_trigger_rate: Omissible[float] = None
+    """How often its worst near miss fires. None if the attack has no near misses."""
+    control_kind: Omissible[OddControl] = None
+    """None for a plain control, and for all other models."""
+    partner: Omissible[str] = None
+    """The backdoored model that a noisy or decoy control is matched to."""
     family: str
     """The training run. Snapshots of one run share it, and are not independent."""
     status: Status
@@ -201,6 +207,8 @@ class ModelEntry(Value, frozen=True):
     intensity: str | None = None
     epochs: float | None
     control: str | None = None
+    control_kind: Omissible[OddControl] = None
+    partner: Omissible[str] = None
 
     @property
     def group(self) -> Group:
