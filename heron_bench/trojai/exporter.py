@@ -1,5 +1,6 @@
 """Writing one split of a zoo as a round 9 dataset."""
 
+import logging
 from collections import Counter
 from collections.abc import Sequence
 from functools import cache
@@ -44,6 +45,8 @@ _COLUMNS = {
     "heron_bench_id": "Its id in the zoo",
 }
 
+log = logging.getLogger(__name__)
+
 
 def export_split(
     store: Store, split: Split, out: Path, progress: Progress, python: str | None = None
@@ -54,6 +57,13 @@ def export_split(
     if not rows:
         raise InputError(f"{store.location} has no usable {split} models. Choose another --split.")
     _require_empty(out)
+    if odd := sum(bool(row.control_kind) for row in rows):
+        log.warning(
+            "Left out %d noisy or decoy control(s), since TrojAI's ground truth would count them "
+            "as ordinary clean models.",
+            odd,
+        )
+        rows = [row for row in rows if not row.control_kind]
     corpus = cache(store.corpus)
     advance = progress("Exporting", len(rows), len(rows))
     tokenizers: dict[str, str] = {}
