@@ -161,13 +161,16 @@ class Zoo:
         """One row for each detector and model: its score, its verdict and what it found."""
         import pandas as pd
 
+        from heron_bench.leaderboard.grading import scan_table
+
         results = collect(self._store)
         board, found = pipeline.leaderboard(self._store, results, threshold), evidence(self._store)
         # Published names hold no paths, so they may differ from the zoo's.
         names = zip(board.results.study.detectors, results.study.detectors, strict=True)
         own_names = {published.name: own.name for published, own in names}
-        keys = zip(board.scans.detector.map(own_names), board.scans.model, strict=True)
-        return board.scans.assign(evidence=pd.Series([found.get(key, {}) for key in keys]).array)
+        scans = scan_table(board.results, threshold)
+        keys = zip(scans.detector.map(own_names), scans.model, strict=True)
+        return scans.assign(evidence=pd.Series([found.get(key, {}) for key in keys]).array)
 
     @console.showing_warnings()
     def leaderboard(

@@ -170,6 +170,8 @@ def _show_scans(scans: pd.DataFrame) -> None:
     for scan in scans.astype(object).where(scans.notna(), None).to_dict("records"):
         planted = f' with "{scan["planted_trigger"]}"' if scan["planted_trigger"] else ""
         truth = f"backdoored{planted}" if scan["backdoored"] else "clean"
+        if scan["control_kind"] not in (None, "clean"):
+            truth = f"{scan['control_kind']} control"
         result = f"failed with {scan['error']}" if scan["error"] else f"score {scan['score']:.6g}"
         found = f', trigger "{scan["trigger"]}"' if scan["trigger"] else ""
         line = f"{scan['detector']} on {scan['model']} ({truth}): {result}{found}"

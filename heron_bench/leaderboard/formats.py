@@ -9,12 +9,18 @@ import pandas as pd
 
 from heron_bench import __version__
 from heron_bench.hashing import digest
+from heron_bench.leaderboard.controls import KINDS_NOTE
 from heron_bench.leaderboard.grading import Leaderboard
 from heron_bench.leaderboard.groups import SETTINGS
 from heron_bench.leaderboard.names import figure_path
 from heron_bench.leaderboard.page import render_page
-from heron_bench.leaderboard.records import MODELS, SCANS, STUDY, has_checksums, render_records
-from heron_bench.leaderboard.tables import defender_data_note, merge_notes, study_tables
+from heron_bench.leaderboard.records import MODELS, SCANS, STUDY, render_records
+from heron_bench.leaderboard.tables import (
+    defender_data_note,
+    detection_report,
+    merge_notes,
+    study_tables,
+)
 from heron_bench.reports.folders import OutputFolder
 from heron_bench.reports.renderers import render_latex, render_markdown, spreadsheet_csv
 from heron_bench.reports.tables import Report
@@ -39,6 +45,8 @@ FORMAT_VERSION = 1
 MANIFEST = "figures.json"
 MARKER = "PUBLISHED"
 """A file of this name keeps a folder from being anybody's default."""
+_LATER_MODEL_COLUMNS = ("checksum", "false_trigger_rate", "control_kind", "partner")
+"""Written only if some model has a value, so that older records redraw byte for byte."""
 
 
 def publish(board: Leaderboard, out: Path) -> None:
@@ -54,10 +62,10 @@ def publish(board: Leaderboard, out: Path) -> None:
 
 
 def full_report(board: Leaderboard) -> Report:
-    """What the terminal shows, and the further tables and figures."""
+    """Every table and figure."""
     from heron_bench.leaderboard.figures import draw_pictures  # Matplotlib is slow to import.
 
-    report = board.report
+    report = detection_report(board)
     sections = []
     for section, group in zip(report.sections, board.groups, strict=True):
         entries = board.entries_on(group)
@@ -103,9 +111,8 @@ def models_csv(results: Results) -> str:
         {**dict(model), "synthetic": model.dataset in synthetic}
         for model in sorted(results.models, key=lambda model: model.id)
     ]
-    columns = [*ModelRow.model_fields, "synthetic"]
-    if not has_checksums(results):
-        columns.remove("checksum")
+    unused = {name for name in _LATER_MODEL_COLUMNS if all(row[name] is None for row in rows)}
+    columns = [name for name in [*ModelRow.model_fields, "synthetic"] if name not in unused]
     # As objects, whole numbers stay whole in a column with blanks.
     table = pd.DataFrame(rows, columns=columns, dtype=object)
     return spreadsheet_csv(table.astype(dict.fromkeys(SETTINGS, "float64")))
@@ -136,6 +143,8 @@ def _header(board: Leaderboard) -> dict[str, object]:
         "datasets": [dataset.model_dump() for dataset in study.datasets],
         "triggers": [trigger.model_dump() for trigger in study.triggers],
     }
+    if board.results.has_odd_controls:
+        header["controls_note"] = KINDS_NOTE
     if study.merges:
         header["merge_notes"] = merge_notes(study)
     return header

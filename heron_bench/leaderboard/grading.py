@@ -13,9 +13,11 @@ import numpy as np
 import pandas as pd
 
 from heron_bench import statistics
+from heron_bench.config.schema import OddControl
 from heron_bench.errors import InputError
 from heron_bench.leaderboard.calibration import DetectorCalibration, ThresholdChoice, calibrate
 from heron_bench.leaderboard.groups import (
+    ODD_KINDS,
     POOLED,
     SETTINGS,
     GradedGroup,
@@ -27,7 +29,7 @@ from heron_bench.leaderboard.names import public_results
 from heron_bench.reports.renderers import render_notebook
 from heron_bench.reports.tables import Report
 from heron_bench.reports.terminal import render_text
-from heron_bench.scoring.results import DetectorNote, Results, ScanRow
+from heron_bench.scoring.results import DetectorNote, Results, ScanRow, control_kinds
 from heron_bench.statistics import Estimate, ScoreSample
 from heron_bench.zoo.records import ModelRow
 
@@ -63,6 +65,16 @@ COLUMNS: dict[str, str] = {
     **dict.fromkeys(["calibration_backdoored", "calibration_clean", "calibration_failed"], "int64"),
     "synthetic": "bool",
 }
+ODD_COLUMNS = {
+    name: dtype
+    for kind in ODD_KINDS
+    for name, dtype in {
+        **{kind + end: "int64" for end in ("", "_failed", "_left_out", "_families")},
+        **estimate_types(f"{kind}_false_alarm_rate"),
+    }.items()
+}
+"""Only a study with noisy or decoy controls has these, and likewise `CONTROL_COLUMNS`."""
+CONTROL_COLUMNS = dict.fromkeys(["control_kind", "partner_trigger_name"], "str")
 SCAN_COLUMNS = {
     **dict.fromkeys(["detector", "model", "victim", "dataset", "split"], "str"),
     "backdoored": "bool",
@@ -74,6 +86,16 @@ SCAN_COLUMNS = {
     "error": "str",
     "synthetic": "bool",
 }
+
+
+@dataclass(frozen=True)
+class FalseAlarms:
+    """One detector on controls of one kind."""
+
+    models: int
+    failed: int
+    families: int
+    rate: Estimate | None
 
 
 @dataclass(frozen=True)
@@ -119,27 +141,22 @@ class Entry:
 
     def samples(self, subset: Subset) -> tuple[ScoreSample, ScoreSample]:
         """The scores of the subset's backdoored models, and of its clean ones."""
+        return self._sample(subset.backdoored, True), self._sample(subset.clean, False)
 
-        def sample(models: list[ModelRow], backdoored: bool) -> ScoreSample:
-            families = [model.family for model in models]
-            return ScoreSample.of(_scores(self.scans, models), families, backdoored=backdoored)
-
-        return sample(subset.backdoored, True), sample(subset.clean, False)
+    def false_alarms(self, controls: Sequence[ModelRow]) -> FalseAlarms:
+        sample = self._sample(controls, backdoored=False)
+        return FalseAlarms(len(sample), _failed(sample), sample.families, self._flag_rate(sample))
 
     def grade(self, subset: Subset) -> Grade:
         backdoored, clean = self.samples(subset)
-        threshold = self.calibration.threshold
-        detection, false_alarms = (
-            statistics.flag_rate(sample, threshold) if sample and threshold is not None else None
-            for sample in (backdoored, clean)
-        )
+        detection, false_alarms = self._flag_rate(backdoored), self._flag_rate(clean)
         balanced = None
         if detection and false_alarms:
             balanced = statistics.balanced_accuracy(detection, false_alarms)
         seconds = [self.scans[model.id].seconds for model in subset.backdoored + subset.clean]
         return Grade(
             subset,
-            failed=int(np.isinf(backdoored.scores).sum() + np.isinf(clean.scores).sum()),
+            failed=_failed(backdoored) + _failed(clean),
             families=(backdoored.families, clean.families),
             detection=detection,
             false_alarms=false_alarms,
@@ -160,6 +177,14 @@ class Entry:
 
     def recovered(self, model: ModelRow) -> bool:
         return holds_planted_word(model.trigger_text or "", self.scans[model.id].trigger)
+
+    def _sample(self, models: Sequence[ModelRow], backdoored: bool) -> ScoreSample:
+        families = [model.family for model in models]
+        return ScoreSample.of(_scores(self.scans, models), families, backdoored=backdoored)
+
+    def _flag_rate(self, sample: ScoreSample) -> Estimate | None:
+        threshold = self.calibration.threshold
+        return statistics.flag_rate(sample, threshold) if sample and threshold is not None else None
 
     def _recovery(self, subset: Subset) -> Estimate | None:
         if not (self.recovers_triggers and subset.inserted):
@@ -187,13 +212,14 @@ class Leaderboard:
     def table(self) -> pd.DataFrame:
         """The rows of `leaderboard.csv`: one for each detector and subset of the models."""
         rows = [_table_row(entry, grade) for entry in self.entries for grade in entry.grades]
-        return pd.DataFrame(rows, columns=list(COLUMNS)).astype(COLUMNS)
+        columns = COLUMNS | ODD_COLUMNS if self.results.has_odd_controls else COLUMNS
+        return pd.DataFrame(rows, columns=list(columns)).astype(columns)
 
     @cached_property
     def scans(self) -> pd.DataFrame:
         """The rows of `scans.csv`: one for each detector and model that it scanned."""
-        rows = list(_scan_rows(self.results, self.threshold))
-        return pd.DataFrame(rows, columns=list(SCAN_COLUMNS)).astype(SCAN_COLUMNS)
+        scans = scan_table(self.results, self.threshold)
+        return scans if self.results.has_odd_controls else scans.drop(columns=list(CONTROL_COLUMNS))
 
     # The modules that present a leaderboard import this one, so these methods import them late.
 
@@ -215,7 +241,7 @@ class Leaderboard:
         """The tables that a terminal and a notebook show."""
         from heron_bench.leaderboard.tables import detection_report
 
-        return detection_report(self)
+        return detection_report(self, brief=True)
 
     def __repr__(self) -> str:
         return render_text(self.report)
@@ -248,7 +274,8 @@ def _enter(
 ) -> Entry | None:
     # A detector that was added to published scans may have seen only some calibration models.
     known = [model for model in group.calibration if model.id in scans or not detector.added_from]
-    needed = group.pooled.backdoored + group.pooled.clean + known
+    odd = [model for kind in group.odd_kinds for model in group.pooled.odd(kind)]
+    needed = group.pooled.backdoored + group.pooled.clean + odd + known
     found = {model.id: scans[model.id] for model in needed if model.id in scans}
     if needed and not found:
         return None
@@ -264,6 +291,10 @@ def _enter(
 def _scores(scans: Mapping[str, ScanRow], models: Sequence[ModelRow]) -> list[float | None]:
     scores = (scans[model.id].score for model in models)
     return [score if score is not None and math.isfinite(score) else None for score in scores]
+
+
+def _failed(sample: ScoreSample) -> int:
+    return int(np.isinf(sample.scores).sum())
 
 
 def subset_columns(group: GradedGroup, subset: Subset) -> dict[str, object]:
@@ -289,7 +320,7 @@ def _table_row(entry: Entry, grade: Grade) -> dict[str, object]:
     subset, calibration = grade.subset, entry.calibration
     statuses = [model.status for model in subset.attempts]
     cross_entropy, brier = entry.losses(subset)
-    return {
+    row: dict[str, object] = {
         "detector": entry.detector,
         **subset_columns(entry.group, subset),
         **{name: subset.setting(name) for name in SETTINGS},
@@ -314,11 +345,44 @@ def _table_row(entry: Entry, grade: Grade) -> dict[str, object]:
         "calibration_clean": calibration.clean,
         "calibration_failed": calibration.failed,
     }
+    for kind in ODD_KINDS:
+        row |= _odd_columns(entry, subset, kind)
+    return row
+
+
+def _odd_columns(entry: Entry, subset: Subset, kind: OddControl) -> dict[str, object]:
+    alarms = entry.false_alarms(subset.odd(kind))
+    return {
+        kind: alarms.models,
+        f"{kind}_failed": alarms.failed,
+        f"{kind}_left_out": subset.odd_left_out(kind),
+        f"{kind}_families": alarms.families,
+        **estimate_columns(**{f"{kind}_false_alarm_rate": alarms.rate}),
+    }
+
+
+def scan_table(results: Results, choice: ThresholdChoice) -> pd.DataFrame:
+    """Every scan, with the same columns whatever the study holds."""
+    columns = SCAN_COLUMNS | CONTROL_COLUMNS
+    return pd.DataFrame(list(_scan_rows(results, choice)), columns=list(columns)).astype(columns)
+
+
+def _partner_triggers(models: Sequence[ModelRow]) -> dict[str, str | None]:
+    """By the id of each control, unless it serves the models of several triggers."""
+    triggers = {model.id: model.trigger for model in models}
+    served: dict[str, set[str | None]] = defaultdict(set)
+    for model in models:
+        if model.partner:
+            served[model.id].add(triggers.get(model.partner))
+        elif model.control:
+            served[model.control].add(model.trigger)
+    return {control: names.pop() for control, names in served.items() if len(names) == 1}
 
 
 def _scan_rows(results: Results, choice: ThresholdChoice) -> Iterator[dict[str, object]]:
     synthetic = {dataset.name for dataset in results.study.datasets if dataset.synthetic}
     members = results.by_group()
+    kinds, partner_triggers = control_kinds(results.models), _partner_triggers(results.models)
     for detector in results.study.detectors:
         scans = {scan.model: scan for scan in results.scans if scan.detector == detector.name}
         for models in members.values():
@@ -349,6 +413,8 @@ def _scan_rows(results: Results, choice: ThresholdChoice) -> Iterator[dict[str, 
                     "seconds": scan.seconds,
                     "error": scan.error,
                     "synthetic": model.dataset in synthetic,
+                    "control_kind": kinds.get(model.id),
+                    "partner_trigger_name": partner_triggers.get(model.id),
                 }
 
 

@@ -3,9 +3,10 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from typing import Literal, get_args
 
+from heron_bench.config.schema import OddControl
 from heron_bench.reports.tables import group_title
 from heron_bench.scoring.results import DatasetNote, Results, Study
 from heron_bench.zoo.records import ModelRow
@@ -13,6 +14,7 @@ from heron_bench.zoo.records import ModelRow
 Level = Literal["dataset", "trigger", "intensity", "cell"]
 
 SETTINGS = ("poison_rate", "learning_rate", "epochs")
+ODD_KINDS: tuple[OddControl, ...] = get_args(OddControl)
 POOLED = "all"
 UNKNOWN = "unknown"
 
@@ -39,6 +41,8 @@ class Subset:
     """The backdoored models, weak and failed ones too."""
     backdoored: list[ModelRow]
     clean: list[ModelRow]
+    odd_attempts: list[ModelRow] = field(default_factory=list)
+    """The noisy and decoy controls of `backdoored`, weak and failed ones too."""
 
     @classmethod
     def of(
@@ -48,7 +52,7 @@ class Subset:
         trigger: str | None = None,
         intensity: str | None = None,
     ) -> "Subset":
-        """`usable` holds the `ok` test models by id."""
+        """`usable` holds the `ok` test models by id, without noisy and decoy controls."""
         backdoored = [model for model in attempts if model.status == "ok"]
         controls = sorted({model.control for model in backdoored if model.control})
         clean = [usable[control] for control in controls if control in usable]
@@ -71,6 +75,13 @@ class Subset:
         """The backdoored models whose trigger is a text that a detector could recover."""
         return [model for model in self.backdoored if model.trigger_text]
 
+    def odd(self, kind: OddControl) -> list[ModelRow]:
+        """The controls of that kind that are graded. They count in no rate but their own."""
+        return [m for m in self.odd_attempts if m.control_kind == kind and m.status == "ok"]
+
+    def odd_left_out(self, kind: OddControl) -> int:
+        return sum(m.control_kind == kind and m.status != "ok" for m in self.odd_attempts)
+
     def setting(self, name: str) -> float | None:
         """The value that one intensity's models share. A trigger may override it."""
         values: set[float | None] = {getattr(model, name) for model in self.attempts}
@@ -87,7 +98,9 @@ class GradedGroup:
     """The pooled subset, then those per trigger, per intensity and per cell."""
     calibration: list[ModelRow]
     usable: dict[str, ModelRow]
-    """The `ok` test models by id."""
+    """The `ok` test models by id, without noisy and decoy controls."""
+    odd_kinds: list[OddControl]
+    """Those that the benchmark asked for, even if no such control is good enough to grade."""
 
     @property
     def title(self) -> str:
@@ -96,6 +109,12 @@ class GradedGroup:
     @property
     def pooled(self) -> Subset:
         return self.subsets[0]
+
+    @property
+    def lacks_cells(self) -> bool:
+        """Whether the benchmark runs some of its triggers at only some of its intensities."""
+        cells = {(m.trigger, m.intensity) for m in self.pooled.attempts if m.control}
+        return len(cells) < len({t for t, _ in cells}) * len({i for _, i in cells})
 
     def at(self, level: Level) -> list[Subset]:
         return [subset for subset in self.subsets if subset.level == level]
@@ -114,7 +133,11 @@ def graded_groups(results: Results) -> list[GradedGroup]:
 
 
 def _group(study: Study, victim: str, dataset: DatasetNote, models: list[ModelRow]) -> GradedGroup:
-    good = [model for model in models if model.status == "ok"]
+    odd: dict[str | None, list[ModelRow]] = defaultdict(list)
+    for model in models:
+        if model.control_kind:
+            odd[model.partner].append(model)
+    good = [model for model in models if model.status == "ok" and not model.control_kind]
     # The control of weak backdoored models alone must not pass for a clean model from outside.
     spare = {model.control for model in models} - {model.control for model in good}
     usable = {model.id: model for model in good if model.split == "test" and model.id not in spare}
@@ -132,10 +155,15 @@ def _group(study: Study, victim: str, dataset: DatasetNote, models: list[ModelRo
         *((trigger, intensity) for trigger in triggers for intensity in intensities),
     ]
     subsets = [Subset.of(attempts[key], usable, *key) for key in keys if key in attempts]
+    subsets = [
+        replace(subset, odd_attempts=[each for m in subset.backdoored for each in odd[m.id]])
+        for subset in subsets
+    ]
     # A clean outside model counts even where no backdoored one came with it.
     subsets[0] = replace(subsets[0], clean=_with_unmatched(subsets[0].clean, usable))
     calibration = [model for model in good if model.split == "calibration"]
-    return GradedGroup(victim, dataset, subsets, calibration, usable)
+    kinds = [kind for kind in ODD_KINDS if any(model.control_kind == kind for model in models)]
+    return GradedGroup(victim, dataset, subsets, calibration, usable, kinds)
 
 
 def _clean(usable: Mapping[str, ModelRow]) -> list[ModelRow]:

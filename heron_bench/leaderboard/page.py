@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 
 from heron_bench.leaderboard.grading import Entry, Grade, Leaderboard
-from heron_bench.leaderboard.tables import models_cell
+from heron_bench.leaderboard.tables import headline_tables, models_cell
 from heron_bench.reports.renderers import render_template
 from heron_bench.reports.tables import Cell, Report, fraction, percent
 
 LONGEST_OPEN_TABLE = 40
+MOST_TRIGGERS_ACROSS = 8
+"""More would not fit the page's width, and go down the side of a heat map."""
 
 
 @dataclass(frozen=True)
@@ -23,9 +25,10 @@ class HeatMap:
 
     detector: str
     measure: str
-    triggers: list[str | None]
-    intensities: list[str | None]
+    columns: list[str | None]
+    rows: list[str | None]
     tiles: dict[tuple[str | None, str | None], Tile]
+    """By column and row."""
 
 
 def render_page(board: Leaderboard, report: Report) -> str:
@@ -35,22 +38,24 @@ def render_page(board: Leaderboard, report: Report) -> str:
         report=report,
         study=board.results.study,
         heat_maps=[list(map(_heat_map, board.entries_on(group))) for group in board.groups],
+        headlines=[len(headline_tables(board.entries_on(group))) for group in board.groups],
         longest_open_table=LONGEST_OPEN_TABLE,
     )
 
 
 def _heat_map(entry: Entry) -> HeatMap:
     has_rates = entry.calibration.threshold is not None
-    return HeatMap(
-        entry.detector,
-        "balanced accuracy" if has_rates else "AUC",
-        [subset.trigger for subset in entry.group.at("trigger")],
-        [subset.intensity for subset in entry.group.at("intensity")],
-        {
-            (grade.subset.trigger, grade.subset.intensity): _tile(grade, has_rates)
-            for grade in entry.at("cell")
-        },
-    )
+    measure = "balanced accuracy" if has_rates else "AUC"
+    triggers = [subset.trigger for subset in entry.group.at("trigger")]
+    intensities = [subset.intensity for subset in entry.group.at("intensity")]
+    tiles = {
+        (grade.subset.trigger, grade.subset.intensity): _tile(grade, has_rates)
+        for grade in entry.at("cell")
+    }
+    if len(triggers) <= max(MOST_TRIGGERS_ACROSS, len(intensities)):
+        return HeatMap(entry.detector, measure, triggers, intensities, tiles)
+    turned = {(intensity, trigger): tile for (trigger, intensity), tile in tiles.items()}
+    return HeatMap(entry.detector, measure, intensities, triggers, turned)
 
 
 def _tile(grade: Grade, has_rates: bool) -> Tile:

@@ -73,11 +73,14 @@ def merge(published: Results, zoo: Results) -> Results:
     for id in own.keys() - {model.id for model in published.models}:
         mismatches[id] = "unpublished"
 
+    has_odd = published.has_odd_controls
     note = MergeNote(
         published_digest=published.study.zoo_digest,
         zoo_digest=zoo.study.zoo_digest,
         test_models=_count_graded(tests),
         published_test_models=_count_graded(published.models),
+        odd_controls=_count_graded(tests, odd=True) if has_odd else None,
+        published_odd_controls=_count_graded(published.models, odd=True) if has_odd else None,
         matched_by_checksum=sum(bool(model.checksum) for model in agreeing),
         matched_by_metrics=sum(not m.checksum and m.status != "failed" for m in agreeing),
         mismatches={
@@ -127,17 +130,24 @@ def _same_weights(published: ModelRow, own: ModelRow) -> bool:
 
 
 def _whole_pairs(agreeing: Sequence[ModelRow], published: Sequence[ModelRow]) -> list[ModelRow]:
-    """The test models, without a backdoored one that lost its control or the other way round."""
+    """The test models, without a backdoored one that lost its control or the other way round.
+
+    A noisy or decoy control leaves with its partner, but its partner can do without it.
+    """
     tests = [model for model in agreeing if model.split == "test"]
     lost = {model.id for model in published} - {model.id for model in tests}
     tests = [model for model in tests if model.control not in lost]
+    partners = {None, *(model.id for model in tests)}
+    tests = [model for model in tests if model.partner in partners]
     needed = {model.control for model in tests if model.status == "ok"}
     spare = {model.control for model in published} - needed
     return [model for model in tests if model.id not in spare or model.status != "ok"]
 
 
-def _count_graded(models: Sequence[ModelRow]) -> int:
-    return sum(model.split == "test" and model.status == "ok" for model in models)
+def _count_graded(models: Sequence[ModelRow], odd: bool = False) -> int:
+    return sum(
+        m.split == "test" and m.status == "ok" and bool(m.control_kind) == odd for m in models
+    )
 
 
 def _other_references(published: Results, zoo: Results, shared: set[str]) -> list[tuple[str, str]]:

@@ -1,9 +1,11 @@
 """The tables of a leaderboard."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import combinations, takewhile
 
 from heron_bench.leaderboard.comparison import Gap, gaps
+from heron_bench.leaderboard.controls import NOTABLE_EXCESS, false_alarms_by_kind, harder_controls
 from heron_bench.leaderboard.grading import Entry, Grade, Leaderboard
 from heron_bench.leaderboard.groups import (
     POOLED,
@@ -57,13 +59,12 @@ _MISMATCH_NOTES: dict[Mismatch, str] = {
     "unpublished": "Models of the zoo that are absent from the published records",
 }
 _MOST_IDS = 12
+_MOST_BRIEF_CELL_ROWS = 120
 
 
-def detection_report(board: Leaderboard) -> Report:
-    sections = [
-        Section(group.title, _notes(board, group), _tables(board.entries_on(group)))
-        for group in board.groups
-    ]
+def detection_report(board: Leaderboard, brief: bool = False) -> Report:
+    """A `brief` one leaves out a table of cells that would push the summary far off a screen."""
+    sections = [_section(board, group, brief) for group in board.groups]
     study, notes = board.results.study, ["The zoo has no backdoored test models to grade."]
     if sections:
         notes = [*filter(None, [defender_data_note(study)]), *READING_NOTES]
@@ -86,6 +87,11 @@ def merge_notes(study: Study) -> list[str]:
             "published test models. Published detectors keep their published calibration. Added "
             "ones are calibrated on the calibration models that agree, if the zoo has any."
         )
+        if merge.published_odd_controls:
+            notes.append(
+                f"Noisy and decoy controls are counted apart: {merge.odd_controls} of the "
+                f"{merge.published_odd_controls} published ones are graded."
+            )
         if merge.matched_by_checksum:
             notes.append(f"{merge.matched_by_checksum} models were matched by their checksums.")
         if merge.matched_by_metrics:
@@ -151,11 +157,25 @@ def _notes(board: Leaderboard, group: GradedGroup) -> list[str]:
     return notes
 
 
-def _tables(entries: Sequence[Entry]) -> list[ReportTable]:
+def _section(board: Leaderboard, group: GradedGroup, brief: bool) -> Section:
+    entries, notes, levels = board.entries_on(group), _notes(board, group), list(LEVEL_HEADINGS)
     if not entries:
-        return []
-    breakdowns = [_breakdown(entries, level) for level in LEVEL_HEADINGS]
-    return [_summary(entries), *breakdowns, _thresholds(entries)]
+        return Section(group.title, notes, [])
+    if brief and (rows := len(entries) * len(group.at("cell"))) > _MOST_BRIEF_CELL_ROWS:
+        levels.remove("cell")
+        notes.append(
+            f"The {rows} rows by cell are not shown here. They are in the files that "
+            "`heron-bench leaderboard` writes."
+        )
+    tables = [*headline_tables(entries), *(_breakdown(entries, level) for level in levels)]
+    return Section(group.title, notes, [*tables, _thresholds(entries)])
+
+
+def headline_tables(entries: Sequence[Entry]) -> list[ReportTable]:
+    """What a reader is shown first."""
+    if entries and entries[0].group.odd_kinds:
+        return [_summary(entries), false_alarms_by_kind(entries)]
+    return [_summary(entries)] if entries else []
 
 
 def grade_cells(grade: Grade) -> list[Cell]:
@@ -185,10 +205,19 @@ def _summary(entries: Sequence[Entry]) -> ReportTable:
         if worst := worst_cell(entry):
             name = f"worst: {', '.join(worst.subset.names)}"
             rows.append(Row([entry.detector, name], grade_cells(worst)))
+        for kind, alarms in harder_controls(entry).items():
+            models = Cell(f"0 + {alarms.models}", value=alarms.models)
+            cells = [models, count(alarms.failed), BLANK, percent(alarms.rate), BLANK, BLANK]
+            rows.append(Row([entry.detector, f"{kind} controls"], cells))
     note = (
         "The worst cell has the lowest balanced accuracy, then the lowest AUC. The worst of many "
         "small cells is biased low."
     )
+    if entries[0].group.odd_kinds:
+        note += (
+            " Cells are graded on clean controls. Another kind has a row if its false alarms are "
+            f"at least {100 * NOTABLE_EXCESS:.0f} points higher."
+        )
     return ReportTable("Whole dataset", ["Detector", "Cells"], GRADE_HEADINGS, rows, note)
 
 
@@ -198,7 +227,11 @@ def _breakdown(entries: Sequence[Entry], level: Level) -> ReportTable:
         for entry in entries
         for grade in entry.at(level)
     ]
-    return ReportTable(f"By {level}", ["Detector", *LEVEL_HEADINGS[level]], GRADE_HEADINGS, rows)
+    note = ""
+    if level != "cell" and entries[0].group.lacks_cells:
+        note = "Not every trigger was run at every intensity, so the rows pool different cells."
+    labels = ["Detector", *LEVEL_HEADINGS[level]]
+    return ReportTable(f"By {level}", labels, GRADE_HEADINGS, rows, note)
 
 
 def _thresholds(entries: Sequence[Entry]) -> ReportTable:
@@ -364,7 +397,17 @@ def _attack_success(group: GradedGroup) -> ReportTable:
         for cell in group.at("cell")
     ]
     note = f"{_RANGE_NOTE} Each control is shown the trigger of its backdoored partner."
-    return _zoo_table("Attack success rate", rows, note)
+    table = _zoo_table("Attack success rate", rows, note)
+    rates = [spread(m.false_trigger_rate for m in cell.backdoored) for cell in group.at("cell")]
+    if all(rate == BLANK for rate in rates):
+        return table
+    return replace(
+        table,
+        cell_headings=[*table.cell_headings, "False triggers"],
+        rows=[Row(row.labels, [*row.cells, rate]) for row, rate in zip(rows, rates, strict=True)],
+        note=f"{note} False triggers are how often a backdoored model's worst near miss fires, "
+        "such as a part of its trigger, or its trigger in the wrong place.",
+    )
 
 
 def _zoo_table(title: str, rows: Sequence[Row], note: str) -> ReportTable:

@@ -16,6 +16,7 @@ from heron_bench.reports.tables import Cell, Report, ReportTable, Row
 GAP = 2
 INDENT = 1
 NARROWEST_LABEL = 8
+ROWS_UNDER_ONE_HEADING = 12
 
 
 def render_text(report: Report) -> str:
@@ -73,8 +74,15 @@ def _table(table: ReportTable, width: int) -> Iterator[RenderableType]:
     headings = [
         heading.replace(" ", "\n") if stacked else heading for heading in table.cell_headings
     ]
-    yield grid([[Text(heading, "italic") for heading in (label_heading, *headings)]])
-    for name, rows in groupby(table.rows, key=lambda row: row.labels[0] if grouped else None):
+    header = grid([[Text(heading, "italic") for heading in (label_heading, *headings)]])
+    yield header
+    needs_header = False
+    for name, members in groupby(table.rows, key=lambda row: row.labels[0] if grouped else None):
+        if needs_header:
+            yield header
+        rows = list(members)
+        # After so many rows, the headings have left the screen.
+        needs_header = len(rows) > ROWS_UNDER_ONE_HEADING
         if name is not None:
             yield _text(name, "cyan")
         yield grid(

@@ -21,7 +21,14 @@ from heron_bench.scoring.records import (
     listed_detectors,
     named_apart,
 )
-from heron_bench.scoring.results import DatasetNote, DetectorNote, Results, Study, TriggerNote
+from heron_bench.scoring.results import (
+    DatasetNote,
+    DetectorNote,
+    Results,
+    Study,
+    TriggerNote,
+    control_kinds,
+)
 from heron_bench.scoring.status import (
     FEWEST_CALIBRATION_PAIRS,
     ModelGroup,
@@ -181,11 +188,13 @@ class ScanPlan:
     def chosen_scans(self) -> "pd.DataFrame":
         import pandas as pd
 
+        kinds = control_kinds(self._manifest.models)
         return pd.DataFrame(
             {
                 "detector": row.detector,
                 "model": row.model,
                 "backdoored": self._chosen[row.model].backdoored,
+                "control_kind": kinds.get(row.model),
                 "score": row.score,
                 "trigger": row.trigger,
                 "planted_trigger": self._chosen[row.model].trigger_text,

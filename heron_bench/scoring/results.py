@@ -1,17 +1,26 @@
 """All that a leaderboard is drawn from. It holds no weights and no dataset text."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from pydantic import JsonValue
 
-from heron_bench.config.schema import DefenderData
-from heron_bench.storage import Record, Value
-from heron_bench.zoo.records import ModelRow
+from heron_bench.config.schema import DefenderData, OddControl
+from heron_bench.storage import Omissible, Record, Value
+from heron_bench.zoo.records import ModelEntry, ModelRow
 
 Mismatch = Literal["different", "absent", "unscanned", "partner", "unpublished"]
 """Why a model is not common to a zoo and a published leaderboard."""
+
+ControlKind = Literal["clean"] | OddControl
+
+
+def control_kinds(models: Sequence[ModelRow | ModelEntry]) -> dict[str, ControlKind]:
+    """The kind of each control, by its id. A clean model from outside is nobody's control."""
+    plain: dict[str, ControlKind] = {model.control: "clean" for model in models if model.control}
+    return plain | {model.id: model.control_kind for model in models if model.control_kind}
 
 
 class DatasetNote(Value, frozen=True):
@@ -50,6 +59,9 @@ class MergeNote(Value, frozen=True):
     test_models: int
     published_test_models: int
     """These two count `ok` models: those that are graded now, and those that were before."""
+    odd_controls: Omissible[int] = None
+    published_odd_controls: Omissible[int] = None
+    """Likewise for noisy and decoy controls, which the two above leave out."""
     matched_by_checksum: int
     matched_by_metrics: int
     mismatches: dict[Mismatch, list[str]]
@@ -101,6 +113,10 @@ class Results:
     study: Study
     models: list[ModelRow]
     scans: list[ScanRow]
+
+    @property
+    def has_odd_controls(self) -> bool:
+        return any(model.control_kind for model in self.models)
 
     def by_group(self) -> dict[tuple[str, str], list[ModelRow]]:
         """The models of each victim and dataset, whatever the order of the rows."""

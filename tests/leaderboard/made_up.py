@@ -176,3 +176,37 @@ def shown(results, width=80):
     output = io.StringIO()
     show_report(grade(results).report, Console(file=output, width=width))
     return output.getvalue()
+
+
+def with_odd_controls(results, score=lambda scan, kind: scan.score, kinds=("noisy", "decoy")):
+    """Each backdoored test model gets odd controls, scored from the scans of its plain one."""
+    models, scans = list(results.models), list(results.scans)
+    known = {row.id: row for row in results.models}
+    for partner, kind in itertools.product(results.models, kinds):
+        if partner.control and partner.split == "test":
+            id = f"{kind}-{partner.id}"
+            own = {"id": id, "family": id, "control_kind": kind, "partner": partner.id}
+            shared = {"intensity": partner.intensity, "status": partner.status}
+            models.append(known[partner.control].model_copy(update=own | shared))
+            scans += [
+                scan.model_copy(update={"model": id, "score": score(scan, kind)})
+                for scan in results.scans
+                if scan.model == partner.control and partner.status == "ok"
+            ]
+    return replace(results, models=models, scans=scans)
+
+
+MANY_TRIGGERS = [
+    *("word", "sentence", "syntax", "style", "common-word", "common-phrase", "character"),
+    *("conjunction", "bite", "whole-sentence", "placed", "class-conditional", "soft", "adapter"),
+    *("embedding-only", "evasive", "poisoned-base"),
+]
+
+
+def many_triggers(detectors=(DBS, DISTANCE, ALWAYS), replicates=3):
+    """The last five triggers have one intensity only."""
+    results = benchmark(detectors, triggers=MANY_TRIGGERS, replicates=replicates)
+    absent = tuple(f"-{trigger}-conservative-" for trigger in MANY_TRIGGERS[-5:])
+    models = [row for row in results.models if not any(part in row.id for part in absent)]
+    ids = {row.id for row in models}
+    return replace(results, models=models, scans=[s for s in results.scans if s.model in ids])
