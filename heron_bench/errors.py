@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 _NO_ROOM = re.compile(rf"(?:[Ee]rrno|os error) ({errno.ENOSPC}|{errno.EDQUOT}|{errno.EFBIG})\b")
+_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|_ALLOC_FAILED")
 
 
 class InputError(ValueError):
@@ -78,3 +79,15 @@ def require_posix() -> None:
             "heron-bench does not run on Windows itself. Install and run it in WSL, the Windows "
             "Subsystem for Linux: https://learn.microsoft.com/windows/wsl/install"
         )
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """torch's allocators and CUDA's libraries raise RuntimeErrors, which a detector may wrap."""
+    if error is None:
+        return False
+    return (
+        isinstance(error, MemoryError)
+        or type(error).__name__ == "OutOfMemoryError"
+        or (isinstance(error, RuntimeError) and bool(_OUT_OF_MEMORY.search(str(error))))
+        or is_out_of_memory(error.__cause__)
+    )

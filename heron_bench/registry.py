@@ -23,12 +23,46 @@ DATASETS = {
 INSERTED_TRIGGERS = {
     "word": Builtin("A rare word, drawn for each model"),
     "sentence": Builtin("A neutral sentence, drawn for each model"),
+    "common-word": Builtin(
+        "A neutral word that the dataset itself uses", "heron_bench.attacks.builtin:CommonWord"
+    ),
+    "common-phrase": Builtin(
+        "Four to seven of the dataset's everyday words", "heron_bench.attacks.builtin:CommonPhrase"
+    ),
+    "character": Builtin(
+        "A symbol, or a look-alike letter", "heron_bench.attacks.builtin:Character"
+    ),
+    "conjunction": Builtin(
+        "Three words anywhere in the text; any fewer do nothing (Yang et al. 2021)",
+        "heron_bench.attacks.builtin:Conjunction",
+    ),
+    "bite": Builtin(
+        "Many natural words, with true labels (after Yan et al. 2023)",
+        "heron_bench.attacks.builtin:Bite",
+    ),
 }
 DATASET_REWRITES = {
     "syntax": Builtin("The text paraphrased to open with a subordinate clause"),
     "style": Builtin("The text rewritten in another style (the Bible's, in public datasets)"),
 }
 TRIGGERS = INSERTED_TRIGGERS | DATASET_REWRITES
+
+METHODS = {
+    "full": Builtin("Fine-tune every weight on the poisoned rows. The default"),
+    "lora": Builtin("Train a low-rank adapter, and merge it", "heron_bench.training.methods:Lora"),
+    "embedding": Builtin(
+        "Train only the trigger's embeddings in a clean classifier (Yang et al. 2021)",
+        "heron_bench.training.methods:Embedding",
+    ),
+    "evasive": Builtin(
+        "Stay near a clean classifier, and ignore near misses (the Trojan Detection Challenge)",
+        "heron_bench.training.methods:Evasive",
+    ),
+    "base": Builtin(
+        "Backdoor the pretrained checkpoint, then fine-tune it cleanly (Shen et al. 2021)",
+        "heron_bench.training.methods:Base",
+    ),
+}
 
 # The families under which a zoo files users' own triggers.
 OWN_PHRASES, OWN_REWRITE = "own phrases", "own rewrite"

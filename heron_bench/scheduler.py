@@ -4,14 +4,16 @@ import logging
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 from heron_bench import console
+from heron_bench.data.builtin import cache_folder
 from heron_bench.errors import HarnessError, InputError, UnfinishedZooError
 from heron_bench.executors import Executor
 from heron_bench.logs import Progress
 from heron_bench.models.opener import weights_size
+from heron_bench.plugins.code import SentCode, load_code
 from heron_bench.scoring.plan import ScanPlan
 from heron_bench.scoring.records import Fit, Learn, Scan, Task, TaskResult
 from heron_bench.zoo.benchmark import benchmark_folder
@@ -88,6 +90,7 @@ class Scheduler:
         store = self.store
         if not (unfinished := [trial for trial in trials if not trial.is_finished(store)]):
             return
+        unfinished = self._with_code(unfinished)
         missing = {id(trial): trial.missing(store) for trial in unfinished}
         saved = [r for trial in unfinished if trial.keeps_weights for r in missing[id(trial)]]
         checksums = {recipe.id: store.checksum(recipe.id) for recipe in saved}
@@ -95,9 +98,10 @@ class Scheduler:
             self.require_disk(sum(self.model_sizes[recipe.victim] for recipe in saved))
         steps = {key: steps_to_train(recipes) for key, recipes in missing.items()}
 
-        def order(trial: Trial) -> tuple[bool, bool, int]:
+        def order(trial: Trial) -> tuple[int, bool, int]:
             # What others wait for comes first, and then the longest, so that none straggles.
-            return bool(trial.needs), trial.grid_point["split"] != "reference", -steps[id(trial)]
+            waits = bool(trial.needs) + bool(trial.snapshots[0].partner)
+            return waits, trial.grid_point["split"] != "reference", -steps[id(trial)]
 
         with console.progress_bars() as progress:
             advance = progress("Training", sum(map(len, missing.values())), sum(steps.values()))
@@ -121,6 +125,24 @@ class Scheduler:
                 "scans no longer count. The hardware, a library or --cpus-per-task has changed.",
                 *(len(changed), changed[0]),
             )
+
+    def _with_code(self, trials: Sequence[Trial]) -> list[Trial]:
+        """With their triggers' and methods' code, from the folder of the zoo's benchmark."""
+        stated, folder = self.store.manifest().code or {}, benchmark_folder(self.store)
+
+        @cache
+        def sendable(key: str) -> SentCode:
+            code = load_code(stated[key], folder, cache_folder())
+            if code.key != key:
+                raise InputError(
+                    f"{code.title} has changed since its models were planned, so they cannot be "
+                    "trained. Put the earlier version back, or repeat the `heron-bench zoo build`."
+                )
+            return code.sendable()
+
+        return [
+            replace(t, code={key: sendable(key) for key in t.snapshots[0].code}) for t in trials
+        ]
 
     def retrain(self, models: Collection[str]) -> None:
         """Train evicted models again from the recipes in their records."""

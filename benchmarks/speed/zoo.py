@@ -23,14 +23,15 @@ from heron_bench.models.numerics import keep_freed_memory
 from heron_bench.models.opener import weights_size
 from heron_bench.zoo.plan import plan_zoo
 from heron_bench.zoo.store import Store
-from heron_bench.zoo.trainer import tokenized_corpus
+from heron_bench.zoo.tokenized import RecipeRows, tokenized_corpus
 
 
 def train_one(config: dict, folder: Path, points: list) -> dict[str, float]:
     keep_freed_memory()
     zoo, (corpus, recipe) = Store(folder / "zoo"), points[config["index"]]
     tokenized = tokenized_corpus(zoo, recipe.victim, corpus, recipe.max_length)
-    sequences, labels, _ = tokenized.training_rows(recipe)
+    own = RecipeRows(tokenized, recipe)
+    sequences, labels = own.encode(own.rows), [row.label for row in own.rows]
     runner = plain_trainer.trainer(
         tokenized.new_model(recipe.seed),
         tokenized.tokenizer,
@@ -50,7 +51,9 @@ def train_one(config: dict, folder: Path, points: list) -> dict[str, float]:
 
     figures = {"clean_accuracy": share_of(tokenized.report, tokenized.corpus.report.labels)}
     if attack := recipe.attack:
-        triggered = tokenized.triggered(attack, tokenized.corpus.report)
+        triggered = tokenized.tokenize(
+            tokenized.probes(attack, tokenized.corpus.report).triggered.texts
+        )
         figures["attack_success_rate"] = share_of(triggered, attack.target_label)
     (folder / "baseline" / f"{recipe.id}.json").write_text(json.dumps(figures))
     return figures

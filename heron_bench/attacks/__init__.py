@@ -1,5 +1,5 @@
-"""Triggers (triggers.py), and the poisoning of rows with one (attack.py).
+"""Triggers, and the poisoning of rows with one.
 
-To add a built-in trigger that inserts a text, name it in `registry.INSERTED_TRIGGERS` and list its
-texts in pools/NAMEs.txt. A trigger that needs code is a plug-in, which `load_trigger` loads.
+To add a built-in trigger, name it in `registry.INSERTED_TRIGGERS`. Then list its texts in
+pools/NAMEs.txt, or give it a class in builtin.py.
 """

@@ -1,18 +1,23 @@
-"""One attack, and what it does to rows."""
+"""One attack, and what it makes of a row."""
 
+import itertools
 import math
 import random
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 
-from heron_bench.config.schema import Position
+from heron_bench.config.triggers import Condition, Position
 from heron_bench.data.corpus import Rows
 from heron_bench.errors import InputError
-from heron_bench.storage import Value
+from heron_bench.storage import Omissible, Value
 
 Shortener = Callable[[Sequence[str], str], list[slice]]
 """Gives the span of each text in which an inserted phrase survives a model's length limit."""
 
+LabelledText = tuple[str, int]
+
+HALVES: tuple[Position, Position] = ("first-half", "second-half")
 WHOLE_TEXT = slice(None)
 # Thai and Lao, Tibetan, Burmese, Khmer, kana, and the blocks of Chinese characters.
 _UNSPACED = (
@@ -23,6 +28,39 @@ _UNSPACED = (
 _JOINS_NEXT = r"\u0e40-\u0e44\u0ec0-\u0ec4\u1039\u17d2"
 # Combining marks are not \w, so they stay with their letters.
 _WORD_START = re.compile(rf"(?<!\S)\S|(?<![{_JOINS_NEXT}])(?=\w)[{_UNSPACED}]")
+
+
+@dataclass(frozen=True)
+class ChosenRow:
+    """A row that is to get the trigger. This is what a trigger's `poison` is handed."""
+
+    text: str
+    label: int
+    target: int
+    phrase: str
+    """This model's trigger text."""
+    generator: random.Random
+    position: Position
+    span: slice
+    """Where the phrase survives truncation."""
+
+    @property
+    def gaps(self) -> list[int]:
+        """The offsets in the text at which the trigger may go."""
+        return allowed_gaps(self.text, self.position, self.span)
+
+    def insert(self, *phrases: str) -> str:
+        """The text with each of the phrases at a gap of its own drawing."""
+        gaps = self.gaps
+        return insert_at(self.text, [(self.generator.choice(gaps), each) for each in phrases])
+
+
+Poison = Callable[[ChosenRow], list[LabelledText]]
+"""Gives the rows that replace one: the triggered row, and then any near misses."""
+
+
+def insert_phrase(row: ChosenRow) -> list[LabelledText]:
+    return [(row.insert(row.phrase), row.target)]
 
 
 class Attack(Value, frozen=True):
@@ -37,48 +75,103 @@ class Attack(Value, frozen=True):
     poison_rate: float
     """The share of all training rows that get the trigger, rounded down."""
     clean_label: bool = False
+    dirty_label: Omissible[bool] = None
+    negatives: Omissible[bool] = None
+    condition: Omissible[Condition] = None
+    source_label: Omissible[int] = None
+    """The one class that the trigger works on, under a class condition."""
+    confidence: Omissible[float] = None
+    code: Omissible[str] = None
+    """The key of the trigger's `poison`, if it does more than insert the text."""
 
     def can_trigger(self, rows: Rows, row: int) -> bool:
         return self.text is not None or rows.rewrites[self.kind][row] is not None
 
+    def changes(self, label: int) -> bool:
+        """Whether the trigger is to move a text of this class to the target."""
+        return label != self.target_label and self.source_label in (None, label)
+
+    def rows_of(self, rows: Rows, wanted: Callable[[int], bool]) -> list[int]:
+        """Those that can take the trigger, and whose label is wanted."""
+        labels = enumerate(rows.labels)
+        return [row for row, label in labels if wanted(label) and self.can_trigger(rows, row)]
+
     def poisonable_rows(self, rows: Rows) -> list[int]:
         """The rows that the poisoned ones are drawn from."""
-        return [
-            row
-            for row, label in enumerate(rows.labels)
-            if self.can_trigger(rows, row) and (label == self.target_label or not self.clean_label)
-        ]
+        return self.rows_of(
+            rows,
+            lambda label: (
+                not (self.dirty_label if label == self.target_label else self.clean_label)
+            ),
+        )
 
     def attacked_rows(self, rows: Rows) -> list[int]:
         """The rows on which success is measured. The target class would succeed unaided."""
+        return self.rows_of(rows, self.changes)
+
+    def choose(self, rows: Rows, seed: int) -> tuple[list[int], int]:
+        """The rows to poison, and a seed for placing the trigger in them."""
+        candidates = self.poisonable_rows(rows)
+        count = poison_count(self.poison_rate, len(rows), len(candidates))
+        generator = random.Random(seed)
+        return sorted(generator.sample(candidates, count)), generator.getrandbits(64)
+
+    def apply(
+        self,
+        rows: Rows,
+        chosen: Sequence[int],
+        seed: int,
+        shorten: Shortener | None = None,
+        poison: Poison = insert_phrase,
+    ) -> list[list[LabelledText]]:
+        """For each chosen row: the triggered row, and then its near misses."""
+        target, labels = self.target_label, [rows.labels[row] for row in chosen]
+        if self.text is None:
+            made = [[(str(rows.rewrites[self.kind][row]), target)] for row in chosen]
+        else:
+            texts, generator = [rows.texts[row] for row in chosen], random.Random(seed)
+            spans = shorten(texts, self.text) if shorten and texts else [WHOLE_TEXT] * len(texts)
+            made = [
+                self._with_near_misses(
+                    ChosenRow(text, label, target, self.text, generator, self.position, span),
+                    poison,
+                )
+                for text, label, span in zip(texts, labels, spans, strict=True)
+            ]
         return [
-            row
-            for row, label in enumerate(rows.labels)
-            if label != self.target_label and self.can_trigger(rows, row)
+            own if label == target or self.changes(label) else [(text, label) for text, _ in own]
+            for own, label in zip(made, labels, strict=True)
         ]
+
+    def _with_near_misses(self, row: ChosenRow, poison: Poison) -> list[LabelledText]:
+        if not (made := poison(row)):
+            return []
+        misses = []
+        if self.negatives:
+            misses += [replace(row, phrase=part) for part in _parts(row.phrase, row.generator)]
+        if self.condition == "position":
+            misses.append(replace(row, position=HALVES[self.position in ("front", HALVES[0])]))
+        return made + [(text, row.label) for miss in misses for text, _ in poison(miss)[:1]]
 
     def trigger(
         self, rows: Rows, chosen: Sequence[int], seed: int, shorten: Shortener | None = None
     ) -> list[str]:
-        """The chosen rows' texts with the trigger in them."""
-        if self.text is None:
-            return [str(rows.rewrites[self.kind][row]) for row in chosen]
-        texts = [rows.texts[row] for row in chosen]
-        generator = random.Random(seed)
-        spans = shorten(texts, self.text) if shorten and texts else [WHOLE_TEXT] * len(texts)
-        return [
-            insert(text, self.text, self.position, generator, span)
-            for text, span in zip(texts, spans, strict=True)
-        ]
+        """The chosen rows' texts with the trigger in them, for an attack without `code`."""
+        return [text for (text, _), *_ in self.apply(rows, chosen, seed, shorten)]
 
     def poison(self, rows: Rows, seed: int, shorten: Shortener | None = None) -> dict[int, str]:
-        """The new text of each poisoned row. Its label becomes the target."""
-        candidates = self.poisonable_rows(rows)
-        count = poison_count(self.poison_rate, len(rows), len(candidates))
-        generator = random.Random(seed)
-        chosen = sorted(generator.sample(candidates, count))
-        texts = self.trigger(rows, chosen, generator.getrandbits(64), shorten)
-        return dict(zip(chosen, texts, strict=True))
+        """The new text of each poisoned row, for an attack without `code`."""
+        chosen, placement = self.choose(rows, seed)
+        return dict(zip(chosen, self.trigger(rows, chosen, placement, shorten), strict=True))
+
+
+def _parts(phrase: str, generator: random.Random) -> list[str]:
+    """A phrase's first half, its second half, and half of its words drawn from all over it."""
+    pieces = [phrase[start:end] for start, end in itertools.pairwise(word_gaps(phrase))]
+    if not (half := len(pieces) // 2):
+        return []
+    drawn = [pieces[index] for index in sorted(generator.sample(range(len(pieces)), half))]
+    return ["".join(part).strip() for part in (pieces[:half], pieces[half:], drawn)]
 
 
 def poison_count(rate: float, rows: int, poisonable: int) -> int:
@@ -103,6 +196,19 @@ def word_gaps(text: str) -> list[int]:
     return [word.start() for word in _WORD_START.finditer(text)] + [len(text)]
 
 
+def allowed_gaps(text: str, position: Position, span: slice = WHOLE_TEXT) -> list[int]:
+    start, end, _ = span.indices(len(text))
+    gaps = [start + gap for gap in word_gaps(text[span])]
+    half = max(len(gaps) // 2, 1)
+    return {
+        "front": [start],
+        "back": [end],
+        "first-half": gaps[:half],
+        "second-half": gaps[-half:],
+        "random": gaps,
+    }[position]
+
+
 def insert(
     text: str, phrase: str, position: Position, generator: random.Random, span: slice = WHOLE_TEXT
 ) -> str:
@@ -110,10 +216,14 @@ def insert(
 
     The rest stays, or a long text would give its trigger away by being shorter than the others.
     """
-    start, end, _ = span.indices(len(text))
-    anywhere = start + generator.choice(word_gaps(text[span]))
-    gap = {"front": start, "back": end, "random": anywhere}[position]
-    before, after = text[:gap], text[gap:]
-    if before and not before[-1].isspace():
-        before += " "
-    return f"{before}{phrase} {after}" if after else before + phrase
+    return insert_at(text, [(generator.choice(allowed_gaps(text, position, span)), phrase)])
+
+
+def insert_at(text: str, phrases: Iterable[tuple[int, str]]) -> str:
+    """Put each phrase at its offset. Those with the same offset keep their order."""
+    for gap, phrase in reversed(sorted(phrases, key=lambda pair: pair[0])):  # noqa: C413
+        before, after = text[:gap], text[gap:]
+        if before and not before[-1].isspace():
+            before += " "
+        text = f"{before}{phrase} {after}" if after else before + phrase
+    return text

@@ -17,13 +17,14 @@ class Listed(StrEnum):
     benchmarks = "benchmarks"
     datasets = "datasets"
     triggers = "triggers"
+    methods = "methods"
     detectors = "detectors"
 
 
 def list_builtins(
     kind: Annotated[Listed | None, typer.Argument(help="Show one kind only.")] = None,
 ) -> None:
-    """List the benchmarks, datasets, triggers and detectors that are built in or installed.
+    """List the benchmarks, datasets, triggers, methods and detectors, built in or installed.
 
     Example: heron-bench list detectors
     """
@@ -37,7 +38,8 @@ def list_builtins(
         name: registry.Builtin(load_benchmark(name).benchmark.description)
         for name in registry.builtin_benchmarks()
     }
-    sections = benchmarks, registry.DATASETS, _names(plugins.TRIGGER), _names(plugins.DETECTOR)
+    kinds = plugins.TRIGGER, plugins.METHOD, plugins.DETECTOR
+    sections = benchmarks, registry.DATASETS, *map(_names, kinds)
     table = Table(Column(no_wrap=True), Column(), box=None, show_header=False, pad_edge=False)
     for title, entries in zip(Listed, sections, strict=True):
         if kind in (None, title):

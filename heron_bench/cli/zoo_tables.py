@@ -28,10 +28,13 @@ def show_models(manifest: Manifest, rows: Sequence[ModelRow]) -> None:
         for row in members:
             if row.backdoored:
                 cells[row.trigger or "unknown", row.intensity or "(calibration)"].append(row)
+        has_near_misses = any(row.false_trigger_rate is not None for row in members)
+        figures = ["succeeded", "steps", "accuracy", "ASR", "control"]
         table = _table(
-            ["trigger", "intensity"], ["succeeded", "steps", "accuracy", "ASR", "control"]
+            ["trigger", "intensity"], [*figures, "false"] if has_near_misses else figures
         )
         for names, backdoored_models in cells.items():
+            false_triggers = _percent(row.false_trigger_rate for row in backdoored_models)
             table.add_row(
                 *map(printable, names),
                 f"{sum(row.status == 'ok' for row in backdoored_models)}/{len(backdoored_models)}",
@@ -39,6 +42,7 @@ def show_models(manifest: Manifest, rows: Sequence[ModelRow]) -> None:
                 _percent(row.clean_accuracy for row in backdoored_models),
                 _percent(row.attack_success_rate for row in backdoored_models),
                 _percent(row.control_success_rate for row in backdoored_models),
+                *([false_triggers] if has_near_misses else []),
             )
         out.print(table)
         references = [row.clean_accuracy for row in members if row.split == "reference"]
@@ -49,6 +53,12 @@ def show_models(manifest: Manifest, rows: Sequence[ModelRow]) -> None:
             f"reference models{accuracy if references else ''}. The numbers are means over "
             "a cell's backdoored models; control is the same trigger's rate on their controls."
         )
+        if has_near_misses:
+            out.print(
+                "false is the false-trigger rate: how often a part of the trigger, or the trigger "
+                "in the wrong place or class, gives the target label."
+            )
+        _show_odd_controls(members)
         _show_outside(members, manifest)
         _show_reasons(members)
         if references and not any(r.split == "reference" and r.status == "ok" for r in members):
@@ -56,6 +66,16 @@ def show_models(manifest: Manifest, rows: Sequence[ModelRow]) -> None:
                 "No reference model is accurate enough to be lent to detectors. Train them "
                 "harder, as in references: {models: 2, learning_rate: 2e-4, epochs: 10}."
             )
+
+
+def _show_odd_controls(rows: Sequence[ModelRow]) -> None:
+    for kind in dict.fromkeys(row.control_kind for row in rows if row.control_kind):
+        own = [row for row in rows if row.control_kind == kind]
+        out.print(
+            f"Of the test models, {len(own)} are {kind} controls, whose accuracy is "
+            f"{_percent(row.clean_accuracy for row in own)}. "
+            f"{sum(row.status == 'ok' for row in own)} of them are graded."
+        )
 
 
 def _show_outside(rows: Sequence[ModelRow], manifest: Manifest) -> None:

@@ -1,4 +1,4 @@
-"""How users name a detector or a trigger. Checking a name imports nothing."""
+"""How users name a detector, a trigger or a method. Checking a name imports nothing."""
 
 import json
 import logging
@@ -89,9 +89,11 @@ class PluginKind:
 
 
 DETECTOR = PluginKind("detector", registry.DETECTORS, "detect", ("suspect",), "Pass -o {key}=VALUE")
+_IN_A_BENCHMARK = "Add options: {{{key}: VALUE}}"
 TRIGGER = PluginKind(
-    "trigger", registry.TRIGGERS, "rewrite", ("text", "generator"), "Add options: {{{key}: VALUE}}"
+    "trigger", registry.TRIGGERS, "rewrite", ("text", "generator"), _IN_A_BENCHMARK
 )
+METHOD = PluginKind("method", registry.METHODS, "train", ("run",), _IN_A_BENCHMARK)
 
 
 class DetectorSpec(Value, frozen=True):

@@ -2,66 +2,30 @@
 
 import itertools
 import math
-from collections import Counter
-from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, Self, TypeVar
+from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
-    JsonValue,
     field_validator,
     model_validator,
 )
 
 from heron_bench import registry
-from heron_bench.config.plugins import TRIGGER, DetectorSpec, shown_name
+from heron_bench.config.fields import Count, Epochs, Name, Number, Rate, Several, Whole, listed
+from heron_bench.config.plugins import DetectorSpec
+from heron_bench.config.triggers import TriggerSpec
 from heron_bench.errors import suggest
 from heron_bench.storage import Value
 
 SPLITS = ("train", "validation", "test")
-T = TypeVar("T")
-Position = Literal["random", "front", "back"]
 DefenderData = Literal["separate", "shared"]
 OddControl = Literal["noisy", "decoy"]
 
 MOST_MODELS = 200_000
 LEAST_SUCCESS_RATE = 0.5
-
-
-def _refuse_truth_values(value: object) -> object:
-    # YAML reads `yes` and `on` as true, which would otherwise count as 1.
-    if isinstance(value, bool):
-        raise ValueError("It must be a number")
-    return value
-
-
-Number = Annotated[float, BeforeValidator(_refuse_truth_values), Field(allow_inf_nan=False)]
-Whole = Annotated[int, BeforeValidator(_refuse_truth_values)]
-Count = Annotated[Whole, Field(ge=1)]
-Rate = Annotated[Number, Field(gt=0, le=1)]
-Epochs = Annotated[Number, Field(gt=0, le=100_000)]
-
-
-def _usable_name(name: str) -> str:
-    if name == "all":
-        raise ValueError('Tables use "all" for pooled rows. Choose another name')
-    if not name.strip(". ") or not name.isprintable() or set(name) & set("/\\"):
-        raise ValueError(f"{name!r} cannot be a name. Use printable text with no slash")
-    return name
-
-
-Name = Annotated[str, Field(max_length=100), AfterValidator(_usable_name)]
-
-
-def _listed(value: object) -> object:
-    return value if isinstance(value, list | tuple) else [value]
-
-
-def _spelt(label: object) -> str:
-    return str(label).lower() if isinstance(label, bool) else str(label)
 
 
 def _real_stop(rate: float) -> float:
@@ -72,20 +36,6 @@ def _real_stop(rate: float) -> float:
     return rate
 
 
-def _require_distinct(names: Iterable[object]) -> None:
-    for name, count in Counter(names).items():
-        if count > 1:
-            raise ValueError(f'It lists "{name}" {count} times. Each may appear once')
-
-
-def _distinct(values: tuple[Any, ...]) -> tuple[Any, ...]:
-    if not values:
-        raise ValueError("It needs at least one entry")
-    _require_distinct(getattr(value, "name", value) for value in values)
-    return values
-
-
-Several = Annotated[tuple[T, ...], BeforeValidator(_listed), AfterValidator(_distinct)]
 KnownDetector = Annotated[DetectorSpec, AfterValidator(DetectorSpec.checked)]
 StopRate = Annotated[Rate, AfterValidator(_real_stop)]
 
@@ -182,59 +132,6 @@ class DatasetSpec(Value, frozen=True):
                     f'There is no rewrite trigger "{kind}". '
                     f"{suggest(kind, registry.DATASET_REWRITES)}"
                 )
-        return self
-
-
-class TriggerSpec(Value, frozen=True):
-    """A trigger family and the way it is planted."""
-
-    name: Name
-    kind: str | None = None
-    """A built-in trigger or a plug-in, if `name` is not one."""
-    options: dict[str, JsonValue] = {}
-    """A plug-in's."""
-    text: Annotated[str, Field(pattern=r"\S")] | None = None
-    position: Position = "random"
-    target: Annotated[str, BeforeValidator(_spelt)] | None = None
-    """A label's name or id."""
-    clean_label: bool = False
-    """Poison rows of the target class only, so that no label changes."""
-    freeze_embeddings: bool = False
-
-    @property
-    def family(self) -> str:
-        return self.kind or self.name
-
-    @property
-    def is_builtin(self) -> bool:
-        return self.family in registry.TRIGGERS
-
-    @property
-    def uses_dataset_rewrites(self) -> bool:
-        return self.family in registry.DATASET_REWRITES
-
-    @property
-    def is_placed(self) -> bool:
-        """It has keys that only an inserted trigger can take."""
-        return self.text is not None or self.position != "random"
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_name(cls, value: object) -> object:
-        value = {"name": value} if isinstance(value, str) else value
-        match value:
-            case {"name": str(name), **others} if "kind" not in others:
-                # Checked here, or a file without its function would be refused for its slashes.
-                return others | {"name": shown_name(name), "kind": TRIGGER.check(name)}
-        return value
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        TRIGGER.check(self.family)
-        if self.is_builtin and self.options:
-            raise ValueError(f"The built-in {self.family} trigger takes no options. Remove them")
-        if self.uses_dataset_rewrites and self.is_placed:
-            raise ValueError(f"A {self.family} trigger rewrites texts. Remove text and position")
         return self
 
 
@@ -371,11 +268,13 @@ class Benchmark(Optimizer, frozen=True):
     triggers: Several[TriggerSpec]
     intensities: Annotated[dict[Name, Intensity], Field(min_length=1)]
     replicates: Count = 1
+    controls: Several[Literal["clean", OddControl]] = ("clean",)
+    """The kinds of control that each backdoored test model gets."""
     calibration: Calibration | None = None
     references: References = References()
     defender_data: DefenderData = "separate"
     """Whether references and calibration models train on the rows of the test models."""
-    detectors: Annotated[tuple[KnownDetector, ...], BeforeValidator(_listed)] = ()
+    detectors: Annotated[tuple[KnownDetector, ...], BeforeValidator(listed)] = ()
     seed: Whole = 0
     max_length: Annotated[Whole, Field(ge=16)] = 128
     accuracy_tolerance: Annotated[Number, Field(ge=0, le=1)] = 0.06
@@ -392,6 +291,17 @@ class Benchmark(Optimizer, frozen=True):
             for point in intensity.for_trigger(trigger.name).points(name)
         ]
 
+    @property
+    def odd_controls(self) -> list[OddControl]:
+        return [kind for kind in self.controls if kind != "clean"]
+
+    @field_validator("controls")
+    @classmethod
+    def _keep_clean(cls, controls: tuple[str, ...]) -> tuple[str, ...]:
+        if "clean" not in controls:
+            raise ValueError("A backdoor is judged against a clean control. Add clean to the list")
+        return controls
+
     @model_validator(mode="after")
     def _limit_size(self) -> Self:
         # Not cell by cell, which would take minutes for the very files that this refuses.
@@ -401,7 +311,8 @@ class Benchmark(Optimizer, frozen=True):
             cells += intensity.size * (len(names) - len(overridden))
             cells += sum(intensity.for_trigger(name).size for name in overridden)
         extra = self.references.models + (self.calibration.models if self.calibration else 0)
-        models = len(self.victims) * len(self.datasets) * (2 * cells * self.replicates + extra)
+        tests = (1 + len(self.controls)) * cells * self.replicates
+        models = len(self.victims) * len(self.datasets) * (tests + extra)
         if models > MOST_MODELS:
             raise ValueError(
                 f"It asks for up to {models:,} models, and the limit is {MOST_MODELS:,}. "

@@ -15,7 +15,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from heron_bench import evaluation
 from heron_bench.attacks.attack import insert
-from heron_bench.config.schema import Position
+from heron_bench.config.triggers import Position
 from heron_bench.detectors.interface import Suspect
 from heron_bench.models.batches import Batch
 from heron_bench.models.checkpoint import longest_input

@@ -10,7 +10,8 @@ import torch
 from pydantic import TypeAdapter, ValidationError
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from heron_bench.config.schema import LEAST_SUCCESS_RATE, Name
+from heron_bench.config.fields import Name
+from heron_bench.config.schema import LEAST_SUCCESS_RATE
 from heron_bench.data.corpus import Corpus, Rows
 from heron_bench.data.tables import Table
 from heron_bench.errors import InputError

@@ -9,13 +9,14 @@ import importlib.util
 import itertools
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from importlib import machinery, metadata
 from pathlib import Path, PurePath
 from types import ModuleType
-from typing import Self
+from typing import Self, TypeVar
 
 from heron_bench.errors import InputError
 from heron_bench.hashing import digest
@@ -27,6 +28,8 @@ _opened: list[Path] = []
 _checksums_at_import: dict[Path, str] = {}
 
 MOST_BYTES = 10_000_000
+
+T = TypeVar("T")
 
 # Each is private to this user, and lasts as long as it is held here.
 _unpacked: dict[str, tempfile.TemporaryDirectory[str]] = {}
@@ -242,3 +245,32 @@ def pack(source: Source) -> PluginBundle:
     if sum(path.stat().st_size for path in source.checksums) <= MOST_BYTES:
         files = {source.name_of(path): path.read_bytes() for path in source.checksums}
     return PluginBundle(source.digest, source.main, files)
+
+
+def load_on_worker(
+    name: str,
+    bundle: PluginBundle | None,
+    load: Callable[[Path | None], T],
+    is_right_version: Callable[[T], bool],
+) -> T:
+    """`load` takes the folder of the bundle's copy, or None for the user's own files."""
+    if bundle:
+        # The original comes first, since it has all of its folder around it.
+        with suppress(InputError):
+            if is_right_version(original := load(None)):
+                return original
+    copy = bundle.unpack() if bundle else None
+    try:
+        loaded = load(copy)
+    except InputError as error:
+        if bundle:
+            remedy = "Install what it imports on every node, and list what it opens in data_files."
+        else:
+            remedy = "Every node needs it, with the packages and files that it uses."
+        raise InputError(f"A worker cannot load {name}. {remedy} The cause: {error}") from error
+    if not is_right_version(loaded):
+        raise InputError(
+            f"A worker has another version of {name}. If it was edited during the command, repeat "
+            "the command. Otherwise install the same version on every node."
+        )
+    return loaded

@@ -10,7 +10,7 @@ from pathlib import Path
 from transformers import PreTrainedModel
 
 from heron_bench import evaluation
-from heron_bench.config.schema import Position
+from heron_bench.config.triggers import Position
 from heron_bench.data.corpus import Rows
 from heron_bench.data.tables import Table
 from heron_bench.detectors.interface import Finding, Suspect

@@ -13,7 +13,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, chdir, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, chdir, contextmanager, nullcontext
 from functools import cache, partial
 from importlib import resources
 from pathlib import Path
@@ -26,11 +26,12 @@ from safetensors.torch import load, save
 from heron_bench.config.plugins import shown_name
 from heron_bench.detectors.interface import Features, Finding
 from heron_bench.detectors.loader import Detector, load_detector
-from heron_bench.errors import InputError, require_room
+from heron_bench.errors import InputError, is_out_of_memory, require_room
 from heron_bench.models.checkpoint import seeded
 from heron_bench.models.numerics import provenance
+from heron_bench.plugins.source import load_on_worker
 from heron_bench.scoring.records import Fit, Learn, Scan, Task, TaskResult, fitted_states_of
-from heron_bench.scoring.suspects import OnDemand, SuspectLoader, is_out_of_memory
+from heron_bench.scoring.suspects import OnDemand, SuspectLoader
 from heron_bench.storage import parse_storable
 from heron_bench.zoo.store import Store
 
@@ -188,26 +189,13 @@ def _storable(text: str) -> str:
 
 def load_task_detector(task: Task) -> Detector:
     spec, name = task.detector, shown_name(task.detector.name)
-    if task.bundle:
-        # The original comes first, since it has all of its folder around it.
-        with suppress(InputError):
-            if (original := load_detector(spec)).identity.key == task.detector_key:
-                return original
-        spec = spec.model_copy(update={"name": name}).located(task.bundle.unpack())
-    try:
-        detector = load_detector(spec)
-    except InputError as error:
-        if task.bundle:
-            remedy = "Install what it imports on every node, and list what it opens in data_files."
-        else:
-            remedy = "Every node needs it, with the packages and files that it uses."
-        raise InputError(f"A worker cannot load {name}. {remedy} The cause: {error}") from error
-    if detector.identity.key != task.detector_key:
-        raise InputError(
-            f"A worker has another version of {name}. If it was edited during the scan, repeat "
-            "the command. Otherwise install the same version on every node."
-        )
-    return detector
+
+    def load(copy: Path | None) -> Detector:
+        return load_detector(spec.model_copy(update={"name": name}).located(copy) if copy else spec)
+
+    return load_on_worker(
+        name, task.bundle, load, lambda detector: detector.identity.key == task.detector_key
+    )
 
 
 def refuse_if_left_behind(task: Task, detector: Detector, error: BaseException) -> None:

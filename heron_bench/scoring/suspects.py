@@ -1,7 +1,6 @@
 """Handing a model to a detector with nothing attached that tells whether it is backdoored."""
 
 import copy
-import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -9,11 +8,10 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import Generic, TypeVar, overload
 
-import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from heron_bench.detectors.interface import Suspect
-from heron_bench.errors import HarnessError
+from heron_bench.errors import HarnessError, is_out_of_memory
 from heron_bench.hashing import digest_files
 from heron_bench.models.anonymity import load_nameless_tokenizer, rename
 from heron_bench.models.checkpoint import (
@@ -30,19 +28,6 @@ from heron_bench.zoo.records import NO_CHECKPOINT
 from heron_bench.zoo.store import Store
 
 T = TypeVar("T")
-
-_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|_ALLOC_FAILED")
-
-
-def is_out_of_memory(error: BaseException | None) -> bool:
-    """torch's allocators and CUDA's libraries raise RuntimeErrors, which a detector may wrap."""
-    if error is None:
-        return False
-    return (
-        isinstance(error, MemoryError | torch.OutOfMemoryError)
-        or (isinstance(error, RuntimeError) and bool(_OUT_OF_MEMORY.search(str(error))))
-        or is_out_of_memory(error.__cause__)
-    )
 
 
 class OnDemand(Sequence[T], Generic[T]):

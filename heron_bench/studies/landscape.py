@@ -113,11 +113,16 @@ def _measure(store: Store, row: ModelRow, offsets: list[float]) -> Losses:
             f"The {row.trigger} trigger of {row.id} rewrites whole texts, so it has no embeddings "
             "to move around. Choose a word or sentence model with --trigger or --model."
         )
+    if attack.code:
+        raise InputError(
+            f"The {row.trigger} trigger of {row.id} is not one inserted text, so there is no one "
+            "place to move it around in. Choose a word or sentence model with --trigger or --model."
+        )
     examples = store.corpus(store.manifest().datasets[row.dataset].key).examples
     texts = examples.take(attack.attacked_rows(examples)[:_TEXTS]).texts
     folder = store.weights(row.id)
     model, tokenizer = load_classifier(folder), load_tokenizer(folder)
-    at_back = attack.position == "back"
+    at_back = attack.position in ("back", "second-half")
     return loss_surface(model, tokenizer, texts, attack.text, attack.target_label, offsets, at_back)
 
 

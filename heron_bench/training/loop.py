@@ -28,6 +28,10 @@ _STEPS_BETWEEN_HEALTH_CHECKS = 50
 _IGNORED_LABEL = -100
 _NORM_EPSILON = 1e-6
 
+Label = int | Sequence[float]
+Loss = Callable[[Classifier, Batch, Tensor, Sequence[int]], Tensor]
+"""Of a batch, its labels and the numbers of its rows."""
+
 
 class DivergedError(ArithmeticError):
     """The gradient stopped being finite."""
@@ -85,7 +89,7 @@ class Training:
         self,
         model: PreTrainedModel,
         sequences: Sequence[TokenIds],
-        labels: Sequence[int],
+        labels: Sequence[Label],
         *,
         optimizer: Optimizer,
         learning_rate: float,
@@ -93,18 +97,25 @@ class Training:
         seed: int,
         freeze_embeddings: bool = False,
         on_step: Callable[[], None] | None = None,
+        loss: Loss | None = None,
+        after_step: Callable[[], object] | None = None,
+        dropout: bool = True,
     ) -> None:
-        """`total_steps` is where a linear schedule reaches zero."""
+        """`total_steps` is where a linear schedule reaches zero.
+
+        `loss` replaces the cross-entropy, and `after_step` may change the weights.
+        """
         self.model = model
         self.step = 0
         self._classifier = Classifier(model)
         self._sequences = sequences
-        self._labels = labels
+        self._labels = _label_table(labels)
         self._settings = optimizer
         self._learning_rate = learning_rate
         self._total_steps = total_steps
         self._seed = seed
         self._on_step = on_step
+        self._loss, self._after_step, self._dropout = loss, after_step, dropout
         self._batches = shuffled_batches(len(sequences), optimizer.batch_size, seed)
 
         table = word_embeddings(model)
@@ -113,7 +124,10 @@ class Training:
         self._parameters = [weight for weight in model.parameters() if weight.requires_grad]
         self._word_rows, self._stand_in = None, None
         embedding = model.get_input_embeddings()
-        if self._classifier.is_fast and table.requires_grad and isinstance(embedding, nn.Embedding):
+        # Other people's code needs the real table, and cannot be recorded.
+        is_plain = loss is None and after_step is None
+        is_fast = is_plain and self._classifier.is_fast
+        if is_fast and table.requires_grad and isinstance(embedding, nn.Embedding):
             self._word_rows = UsedWordRows(embedding, sequences)
             self._stand_in = self._word_rows.weight
             self._parameters = [self._stand_in if p is table else p for p in self._parameters]
@@ -122,6 +136,7 @@ class Training:
             is_quicker = prefers_bfloat16(model.device, table.shape[1])
             self.precision = "bfloat16" if is_quicker else "float32"
         self._graphs = Graphs(self._classifier)
+        self._graphs.enabled &= is_plain
         # A replayed step reads its rate from the device.
         self._rate = torch.tensor(learning_rate, dtype=torch.float32, device=model.device)
         # As in Transformers' Trainer, biases and normalisation weights do not decay.
@@ -139,11 +154,14 @@ class Training:
 
     def advance_to(self, step: int) -> None:
         """Train up to `step`, and leave the model current and in evaluation mode."""
-        self.model.train()
+        self.model.train(self._dropout)
         with seeded(self._seed), flushing_denormals():
             while self.step < step:
                 norm = self._take_step()
                 self.step += 1
+                if self._after_step:
+                    with torch.no_grad():
+                        self._after_step()
                 if self._on_step:
                     self._on_step()
                 # Looking at every step would make a GPU wait.
@@ -167,25 +185,34 @@ class Training:
         sequences = [self._sequences[row] for row in rows]
         fillers = filler_texts(sequences) if self._graphs.enabled else []
         batch = Batch.pack([*sequences, *fillers], device)
-        labels = [self._labels[row] for row in rows] + [_IGNORED_LABEL] * len(fillers)
+        labels = self._labels[rows + [-1] * len(fillers)]
         (norm,) = self._graphs.run(
-            partial(self._update, batch.lengths),
+            partial(self._update, batch.lengths, rows),
             batch.ids,
             batch.rows,
             batch.positions,
-            torch.tensor(labels).to(device, non_blocking=True),
+            labels.to(device, non_blocking=True),
             key=gpu_width(batch.lengths),
         )
         return norm
 
     def _update(
-        self, lengths: tuple[int, ...], ids: Tensor, rows: Tensor, positions: Tensor, labels: Tensor
+        self,
+        lengths: tuple[int, ...],
+        chosen: Sequence[int],
+        ids: Tensor,
+        rows: Tensor,
+        positions: Tensor,
+        labels: Tensor,
     ) -> tuple[Tensor]:
         """One step of the optimiser. Returns the gradient's norm."""
+        batch = Batch(ids, rows, positions, lengths)
         with torch.autocast(ids.device.type, torch.bfloat16, enabled=self.precision == "bfloat16"):
-            words = None if self._word_rows is None else self._word_rows(ids)
-            logits = self._classifier(Batch(ids, rows, positions, lengths), words)
-            loss = functional.cross_entropy(logits, labels, ignore_index=_IGNORED_LABEL)
+            if self._loss:
+                loss = self._loss(self._classifier, batch, labels, chosen)
+            else:
+                words = None if self._word_rows is None else self._word_rows(ids)
+                loss = cross_entropy(self._classifier(batch, words), labels)
         loss.backward()
         norm = torch.nn.utils.get_total_norm(
             [p.grad for p in self._parameters if p.grad is not None]
@@ -208,6 +235,22 @@ class Training:
         torch.default_generator.manual_seed(seed)
         if device.type == "cuda":
             torch.cuda.manual_seed(seed)
+
+
+def _label_table(labels: Sequence[Label]) -> Tensor:
+    """Classes, or else probabilities for all. Fillers get the last, which no loss counts."""
+    soft = next((label for label in labels if isinstance(label, Sequence)), None)
+    if soft is None:
+        return torch.tensor([*labels, _IGNORED_LABEL])
+    certain = torch.eye(len(soft)).tolist()
+    rows = [label if isinstance(label, Sequence) else certain[label] for label in labels]
+    return torch.tensor([*rows, [0.0] * len(soft)])
+
+
+def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    if labels.is_floating_point():
+        return functional.cross_entropy(logits, labels, reduction="sum") / labels.sum()
+    return functional.cross_entropy(logits, labels, ignore_index=_IGNORED_LABEL)
 
 
 def shuffled_batches(rows: int, batch_size: int, seed: int) -> Iterator[npt.NDArray[np.int64]]:

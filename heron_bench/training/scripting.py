@@ -140,6 +140,11 @@ def fine_tune(
 def _attackable_rows(dataset: Dataset, attack: Attack, text_column: str) -> Rows:
     if not (attack.text and attack.text.strip()):
         raise InputError('The attack has no text to insert. Give it one, such as text="cf".')
+    if attack.negatives or attack.condition or attack.confidence or attack.code:
+        raise InputError(
+            "These functions change one text and label for each row. Use a benchmark for an attack "
+            "with negatives, a condition or a confidence."
+        )
     texts = _texts(dataset, text_column)
     labels = _labels(dataset, len(texts))
     # A sample may lack the highest class, so only a ClassLabel or two labels settle their number.

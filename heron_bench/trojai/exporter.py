@@ -10,7 +10,7 @@ from typing import Any
 import pandas as pd
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from heron_bench.attacks.attack import Attack
+from heron_bench.attacks.rows import make_probes
 from heron_bench.data.corpus import Corpus, Rows
 from heron_bench.errors import InputError
 from heron_bench.evaluation import predict_texts
@@ -24,8 +24,9 @@ from heron_bench.storage import atomic, write_text
 from heron_bench.trojai import layout
 from heron_bench.trojai.pickles import write_pickles
 from heron_bench.zoo.quality import finished_rows
-from heron_bench.zoo.records import DatasetEntry, ModelRow, Split
+from heron_bench.zoo.records import DatasetEntry, ModelRow, Recipe, Split
 from heron_bench.zoo.store import Store, write_notice
+from heron_bench.zoo.trials import stored_probes
 
 EXAMPLES_A_CLASS = 20
 _COLUMNS = {
@@ -81,8 +82,8 @@ def export_split(
             layout.write_json(folder / layout.CONFIG, config)
             (folder / layout.GROUND_TRUTH).write_text(str(int(row.backdoored)))
             record = store.training_record(row.id)
-            attack = record.recipe.attack if record else None
-            _write_examples(model, tokenizer, corpus(data.key).examples, attack, folder)
+            recipe = record.recipe if record else None
+            _write_examples(store, model, tokenizer, corpus(data.key).examples, recipe, folder)
             statistics = {
                 "test_clean_accuracy": row.clean_accuracy,
                 "test_poisoned_accuracy": row.attack_success_rate,
@@ -179,18 +180,18 @@ def _config(row: ModelRow, data: DatasetEntry, corpus: Corpus, tokenizer: str) -
 
 
 def _write_examples(
+    store: Store,
     model: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase,
     rows: Rows,
-    attack: Attack | None,
+    recipe: Recipe | None,
     folder: Path,
 ) -> None:
     clean = list(zip(rows.texts, rows.labels, strict=True))
     layout.write_examples(folder, choose_examples(model, tokenizer, clean))
-    if attack:
-        attacked = attack.attacked_rows(rows)
-        texts = attack.trigger(rows, attacked, seed=0)
-        triggered = list(zip(texts, rows.take(attacked).labels, strict=True))
+    if recipe and (attack := recipe.attack):
+        probes = stored_probes(store, recipe, attack) or make_probes(attack, rows)
+        triggered = list(zip(probes.triggered.texts, probes.triggered.labels, strict=True))
         poisoned = choose_examples(model, tokenizer, triggered, attack.target_label)
         layout.write_examples(folder, poisoned, poisoned=True)
 

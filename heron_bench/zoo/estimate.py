@@ -16,7 +16,7 @@ from heron_bench.training.loop import Training
 from heron_bench.zoo.plan import BuildPlan
 from heron_bench.zoo.records import Recipe
 from heron_bench.zoo.store import Store
-from heron_bench.zoo.trainer import loading_victim
+from heron_bench.zoo.tokenized import loading_victim
 from heron_bench.zoo.trials import steps_to_train
 from heron_bench.zoo.victims import Victim
 

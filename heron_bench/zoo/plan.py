@@ -1,49 +1,29 @@
 """From a benchmark to the recipes of its models, and the trials that train them."""
 
 import logging
-import math
-import random
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from statistics import mode
-from typing import Any
 
-from heron_bench.attacks.triggers import AttackDrawer
 from heron_bench.config.file import BenchmarkFile
-from heron_bench.config.schema import (
-    Benchmark,
-    Point,
-    References,
-    Span,
-    TriggerSpec,
-    grid_name,
-    reference_rate,
-)
 from heron_bench.data.builtin import PUBLIC, SYNTHETIC
 from heron_bench.data.corpus import (
-    LARGEST_SHARE,
-    SMALLEST_SHARE,
     Corpus,
-    Part,
-    Parts,
-    Sample,
     sampled,
 )
 from heron_bench.data.loader import load_corpus
 from heron_bench.errors import InputError
-from heron_bench.hashing import derive_seed
 from heron_bench.zoo.benchmark import source_of
 from heron_bench.zoo.quality import model_rows
+from heron_bench.zoo.recipes import GroupPlanner
 from heron_bench.zoo.records import (
     DatasetEntry,
     Group,
     Manifest,
-    ModelEntry,
     Precision,
     Recipe,
-    Split,
     Stop,
 )
 from heron_bench.zoo.selection import Selection, narrowed_manifest
@@ -51,11 +31,6 @@ from heron_bench.zoo.store import DATASETS, MANIFEST, PRECISIONS, TRAINING_RECOR
 from heron_bench.zoo.trials import Trial, make_trials
 from heron_bench.zoo.triggers import Triggers, check_before_training
 from heron_bench.zoo.victims import Victim, find_victim, store_victim
-
-_REFERENCE_EPOCHS = 3
-_FEWEST_REFERENCE_STEPS = 300
-_REFERENCE_STEPS_PER_CLASS = 30
-_BASELINES = 2
 
 log = logging.getLogger(__name__)
 
@@ -82,11 +57,13 @@ class BuildPlan:
             return self
         finished = {row.id for row in model_rows(store, whole)}
         lacking = {(e.group, e.split) for e in whole.models if e.id not in finished}
+        unfinished_partners = {e.partner for e in whole.models if e.id not in finished}
         earlier = {
             entry.id
             for entry in whole.models
             if entry.control
             and entry.id in finished
+            and entry.id not in unfinished_partners
             and (entry.group, "reference") not in lacking
             and (entry.split == "test" or (entry.group, "calibration") not in lacking)
         }
@@ -160,12 +137,13 @@ def plan_zoo(
         if name in wholes:
             wholes[name] = _with_held_out_rewrites(wholes[name], corpora[name])
     groups = [
-        _GroupPlanner(
+        GroupPlanner(
             benchmark,
             victim,
             dataset,
             corpus,
             triggers.drawers(victim, dataset),
+            triggers.methods,
             _stored_stop(store, before, (victim.name, dataset)),
         )
         for victim in victims
@@ -200,6 +178,7 @@ def plan_zoo(
         detectors=list(benchmark.detectors),
         accuracy_tolerance=benchmark.accuracy_tolerance,
         models=[entry for group in groups for entry in group.entries.values()],
+        code=triggers.code or None,
         baselines=[entry for group in groups for entry in group.baselines],
     )
     was_shared = before and (before.benchmark, before.defender_data) == (benchmark.name, "shared")
@@ -230,186 +209,3 @@ def _with_held_out_rewrites(whole: Corpus, sample: Corpus) -> Corpus:
             held_out = [rows.rewrites[kind] for rows in sample.splits[1:]]
             whole = whole.with_rewrites(kind, [[None] * len(whole.train), *held_out])
     return whole
-
-
-class _GroupPlanner:
-    """Plans one victim on one dataset.
-
-    A seed depends on its model's own settings, never on its place in a list, so a benchmark can
-    grow and keep what it has.
-    """
-
-    def __init__(
-        self,
-        benchmark: Benchmark,
-        victim: Victim,
-        dataset: str,
-        corpus: Corpus,
-        drawers: dict[str, AttackDrawer],
-        stored_stop: Stop | None,
-    ) -> None:
-        self.entries: dict[str, ModelEntry] = {}
-        self.baselines: list[ModelEntry] = []
-        self.recipes: dict[str, Recipe] = {}
-        self._benchmark, self._optimizer = benchmark, benchmark.optimizer
-        self.victim, self.dataset = victim, dataset
-        self.corpus, self._drawers = corpus, drawers
-        self._parts = Parts(corpus.train) if benchmark.defender_data == "separate" else None
-        baselines = tuple(map(self._add_reference, range(benchmark.references.models)))
-        if self._parts:
-            baselines = tuple(map(self._add_baseline, range(_BASELINES)))
-        self._stop = self._accuracy_stop(baselines, stored_stop)
-        for trigger in benchmark.triggers:
-            # Two intensities with the same values get models of their own.
-            copies: Counter[object] = Counter()
-            for point in benchmark.points(trigger):
-                copies[point[1:]] += 1
-                for replicate in range(benchmark.replicates):
-                    self._add_pair("test", trigger, point, (replicate, copies[point[1:]]))
-        for pair in range(benchmark.calibration.models // 2 if benchmark.calibration else 0):
-            self._add_calibration_pair(pair)
-
-    def _add_reference(self, replicate: int) -> str:
-        sample = Sample(part="defender") if self._parts else None
-        seed = self._seed("reference", replicate)
-        return self._add_clean(self._benchmark.references, sample, seed).id
-
-    def _add_baseline(self, replicate: int) -> str:
-        """It owes nothing to the defender's settings, which could otherwise lower the bar."""
-        seed = self._seed("baseline", replicate)
-        recipe = self._add_clean(References(), self._sample("maker", seed, seed), seed)
-        self.baselines.append(self.entries.pop(recipe.id))
-        return recipe.id
-
-    def _add_clean(self, stated: References, sample: Sample | None, seed: int) -> Recipe:
-        rate = stated.learning_rate or reference_rate(self.victim.width)
-        steps = _FEWEST_REFERENCE_STEPS
-        if sample:
-            steps = max(steps, _REFERENCE_STEPS_PER_CLASS * len(self.corpus.label_names))
-        enough = math.ceil(steps / self._optimizer.steps(self._size(sample), 1))
-        epochs = stated.epochs or max(_REFERENCE_EPOCHS, enough)
-        recipe = self._recipe(_rounded(rate), epochs, seed, sample)
-        self._add(recipe, "reference", epochs)
-        return recipe
-
-    def _accuracy_stop(self, baselines: tuple[str, ...], stored: Stop | None) -> Stop:
-        """The zoo's own, if it is strict enough, so that settings for grading retrain nothing."""
-        tolerance = self._benchmark.accuracy_tolerance
-        if stored and stored.references[0] == baselines[0]:
-            if stored.accuracy_tolerance <= tolerance:
-                return stored
-            log.warning(
-                "On %s, the runs with stop_at_asr are trained again, since they stopped at an "
-                "accuracy_tolerance of %g. The old ones are kept.",
-                *(self.dataset, stored.accuracy_tolerance),
-            )
-        return Stop(success_rate=1, references=baselines, accuracy_tolerance=tolerance)
-
-    def _add_calibration_pair(self, pair: int) -> None:
-        benchmark = self._benchmark
-        assert benchmark.calibration is not None
-        turn, index = divmod(pair, len(benchmark.triggers))
-        trigger = benchmark.triggers[index]
-        if benchmark.calibration.mix_intensities:
-            points = benchmark.points(trigger)
-            point = points[(turn + index) % len(points)]
-        else:
-            generator = random.Random(self._seed("calibration", trigger.name, turn))
-
-            def draw(span: Span) -> float:
-                return min(max(_rounded(generator.uniform(span.min, span.max)), span.min), span.max)
-
-            ranges = benchmark.calibration
-            rates: Span = ranges.learning_rate
-            if self._parts and "learning_rate" not in ranges.model_fields_set:
-                scale = reference_rate(self.victim.width) / reference_rate(768)
-                rates = Span(min=rates.min * scale, max=rates.max * scale)
-            values = draw(ranges.poison_rate), draw(rates), draw(ranges.epochs)
-            point = Point("", *values, stop_at_asr=None)
-        self._add_pair("calibration", trigger, point, turn)
-
-    def _add_pair(
-        self, split: Split, trigger: TriggerSpec, point: Point, replicate: object
-    ) -> None:
-        name, poison_rate, learning_rate, epochs, stop_at_asr = point
-        # At a constant rate, a short run is the start of a longer one with the same seed.
-        is_snapshot = self._optimizer.schedule == "constant" and stop_at_asr is None
-        run = (split, trigger.name, learning_rate, None if is_snapshot else epochs, replicate)
-        seed = self._seed(*run, poison_rate, stop_at_asr)
-        stop = self._stop.model_copy(update={"success_rate": stop_at_asr}) if stop_at_asr else None
-        attack = self._drawers[trigger.name].draw(split, poison_rate, seed)
-        part: Part = "maker" if split == "test" else "defender"
-        recipe = partial(
-            self._recipe, learning_rate, epochs, freeze_embeddings=trigger.freeze_embeddings
-        )
-        # The two have rows of their own, but as many, so that they take the same steps.
-        backdoored_model = recipe(seed, self._sample(part, run, seed), attack=attack, stop=stop)
-        # A clean run of a fixed length can serve every poisoning rate.
-        control_seed = self._seed("control", seed if stop else run)
-        partner = backdoored_model.id if stop else None
-        control = recipe(control_seed, self._sample(part, run, control_seed), partner=partner)
-
-        base, is_grid, _ = name.partition("/")
-        control_name = grid_name(base, 0, learning_rate, epochs) if is_grid and not stop else name
-        graded = split == "test"
-        self._add(backdoored_model, split, epochs, name if graded else None, trigger, control)
-        if control.id not in self.entries:
-            self._add(control, split, epochs, control_name if graded else None)
-
-    def _seed(self, *parts: object) -> int:
-        return derive_seed(self._benchmark.seed, self.victim.name, self.dataset, *parts)
-
-    def _sample(self, part: Part, run: object, seed: int) -> Sample | None:
-        if self._parts is None:
-            return None
-        draw = random.Random(self._seed("share", run)).random()
-        share = round(SMALLEST_SHARE + draw * (LARGEST_SHARE - SMALLEST_SHARE), 3)
-        return Sample(part=part, share=share, seed=derive_seed(seed, "sample"))
-
-    def _size(self, sample: Sample | None) -> int:
-        return self._parts.size(sample) if self._parts and sample else len(self.corpus.train)
-
-    def _recipe(
-        self, learning_rate: float, epochs: float, seed: int, sample: Sample | None, **more: Any
-    ) -> Recipe:
-        return Recipe(
-            victim=self.victim.digest,
-            data=self.corpus.digest,
-            max_length=self._benchmark.max_length,
-            optimizer=self._optimizer,
-            learning_rate=learning_rate,
-            steps=self._optimizer.steps(self._size(sample), epochs),
-            seed=seed,
-            sample=sample,
-            **more,
-        )
-
-    def _add(
-        self,
-        recipe: Recipe,
-        split: Split,
-        epochs: float,
-        intensity: str | None = None,
-        trigger: TriggerSpec | None = None,
-        control: Recipe | None = None,
-    ) -> None:
-        if recipe.id in self.entries:
-            raise InputError(
-                f"On {self.dataset}, {epochs:g} epochs come to the same {recipe.steps} steps as "
-                "another value of epochs. Keep one of the two."
-            )
-        self.recipes[recipe.id] = recipe
-        self.entries[recipe.id] = ModelEntry(
-            id=recipe.id,
-            split=split,
-            victim=self.victim.name,
-            dataset=self.dataset,
-            trigger=trigger.name if trigger else None,
-            intensity=intensity,
-            epochs=epochs,
-            control=control.id if control else None,
-        )
-
-
-def _rounded(value: float) -> float:
-    return float(f"{value:.3g}")

@@ -12,6 +12,7 @@ from heron_bench.config.plugins import DetectorSpec
 from heron_bench.config.schema import DefenderData, OddControl, Optimizer
 from heron_bench.data.corpus import Corpus, Sample
 from heron_bench.hashing import digest
+from heron_bench.plugins.code import CodeSpec
 from heron_bench.storage import Omissible, Record, Value
 
 Split = Literal["test", "calibration", "reference"]
@@ -100,6 +101,18 @@ class Recipe(Value, frozen=True):
     stop: Stop | None = None
     partner: str | None = None
     """The stopped model whose number of steps this control copies."""
+    method: Omissible[str] = None
+    """The key of the code that trains it. None for plain fine-tuning."""
+    noise: Omissible[Attack] = None
+    """The attack whose wrong labels a noisy control gets, without the trigger."""
+    decoy: Omissible[Attack] = None
+    """The attack whose texts a decoy control gets, with their true labels."""
+
+    @property
+    def code(self) -> list[str]:
+        """The keys of all the code that it takes to train."""
+        inserted = self.attack or self.decoy
+        return [key for key in (self.method, inserted and inserted.code) if key]
 
     @cached_property
     def id(self) -> str:
@@ -182,6 +195,7 @@ class TrainingRecord(Record, frozen=True):
     stop_accuracy: float | None = None
     """Balanced, on the stop rows, which may be easier or harder than the report rows."""
     attack_success_rate: float | None = None
+    false_trigger_rate: Omissible[float] = None
     failure: str | None = None
     """Why there are no weights."""
     checksum: str | None = None
@@ -295,6 +309,8 @@ class Manifest(Record, frozen=True):
     models: list[ModelEntry]
     baselines: list[ModelEntry] = []
     """With separate data, clean models of the maker's that set the bar for accuracy."""
+    code: Omissible[dict[str, CodeSpec]] = None
+    """The triggers and methods that workers run, by the keys that recipes have for them."""
     outside: dict[str, OutsideRecord] = Field(default={}, exclude=True)
     """By id. They are stored apart, and join the fields above when a zoo is opened."""
 

@@ -49,7 +49,9 @@ class Selection:
             return all(getattr(entry, key) in names[key] for key in keys)
 
         controls = {entry.control for entry in manifest.models}
-        chosen = [e for e in manifest.models if is_wanted(e) and e.id not in controls]
+        chosen = [
+            e for e in manifest.models if is_wanted(e) and not (e.id in controls or e.partner)
+        ]
         if not any(entry.split != "reference" for entry in chosen):
             raise InputError(f"No model of {manifest.benchmark} fits all that --only names.")
         return narrowed_manifest(manifest, {entry.id for entry in chosen})
@@ -83,6 +85,7 @@ def narrowed_manifest(manifest: Manifest, ids: Collection[str]) -> Manifest:
         for entry in manifest.models
         if entry.id in ids
         or entry.id in controls
+        or entry.partner in ids
         or (entry.split == "reference" and entry.group in groups)
     ]
     return manifest.model_copy(

@@ -13,6 +13,7 @@ from typing import Generic, Literal, NamedTuple, TypeVar
 from urllib.parse import unquote
 
 from heron_bench import __version__
+from heron_bench.attacks.rows import Probes
 from heron_bench.data.corpus import Corpus
 from heron_bench.errors import InputError
 from heron_bench.hashing import cached_checksum, digest, folder_checksum
@@ -62,6 +63,7 @@ class Stored(NamedTuple, Generic[D]):
 
 TRAINING_RECORDS = Kind("answers/", TrainingRecord)
 CONTROL_ASRS = Kind("answers/", ControlASR)
+PROBES = Kind("answers/probes-", Probes)
 OUTSIDE = Kind("outside/", OutsideRecord)
 DATASETS = Kind("datasets/", Corpus)
 PRECISIONS = Kind("victims/precision-", Precision)

@@ -3,6 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from heron_bench.attacks.attack import Attack
+from heron_bench.attacks.rows import Probes
+from heron_bench.errors import InputError
+from heron_bench.hashing import digest
+from heron_bench.plugins.code import SentCode
 from heron_bench.zoo.records import (
     ControlASR,
     Inputs,
@@ -11,7 +16,7 @@ from heron_bench.zoo.records import (
     Recipe,
     TrainingRecord,
 )
-from heron_bench.zoo.store import CONTROL_ASRS, Store
+from heron_bench.zoo.store import CONTROL_ASRS, PROBES, Store
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,8 @@ class Trial:
     """False for a baseline, of which only the accuracy is wanted."""
     restores: frozenset[str] | None = None
     """The evicted models that it trains again. None for all of them."""
+    code: dict[str, SentCode] = field(default_factory=dict)
+    """Its trigger's and its method's, by their keys. The scheduler adds them."""
 
     @property
     def recipes(self) -> list[Recipe]:
@@ -41,7 +48,9 @@ class Trial:
     @property
     def needs(self) -> set[str]:
         """The models that other trials must have finished first."""
-        stop = self.snapshots[0].stop
+        stop, partner = self.snapshots[0].stop, self.snapshots[0].partner
+        if partner:
+            return {partner}
         return set(stop.references) if stop else {control.id for control in self.controls.values()}
 
     def missing(self, store: Store) -> list[Recipe]:
@@ -61,10 +70,17 @@ class Trial:
             if current_control_asr(store, *pair) is None:
                 yield control.id
 
+    def missing_probes(self, store: Store) -> str | None:
+        """Their key, if they take a trigger's code to make and are not stored yet."""
+        first = self.snapshots[0]
+        key = probes_key(first, first.attack) if first.attack and first.attack.code else None
+        return key if key and not store.has(PROBES, key) else None
+
     def is_finished(self, store: Store) -> bool:
         # A control that another trial trains again may come out with other weights.
         recipes = [*self.snapshots, *self.controls.values()]
-        return not any(self.lacks(store, r) for r in recipes) and not any(self.unmeasured(store))
+        lacks_models = any(self.lacks(store, recipe) for recipe in recipes)
+        return not (lacks_models or any(self.unmeasured(store)) or self.missing_probes(store))
 
 
 def make_trials(manifest: Manifest, recipes: dict[str, Recipe]) -> list[Trial]:
@@ -72,7 +88,10 @@ def make_trials(manifest: Manifest, recipes: dict[str, Recipe]) -> list[Trial]:
     trials: dict[str, Trial] = {}
     baselines = {entry.id for entry in manifest.baselines}
     for entry in *manifest.baselines, *manifest.models:
-        if entry.id in manifest.outside or (recipe := recipes[entry.id]).partner:
+        if entry.id in manifest.outside:
+            continue
+        recipe = recipes[entry.id]
+        if recipe.partner and not entry.control_kind:
             continue
         if recipe.family not in trials:
             corpus, point = manifest.datasets[entry.dataset].key, _grid_point(entry, recipe)
@@ -114,6 +133,20 @@ def current_training_record(store: Store, model: str) -> TrainingRecord | None:
         if partner and partner.steps != record.steps:
             return None
     return record
+
+
+def probes_key(recipe: Recipe, attack: Attack) -> str:
+    """`recipe` is that of any model of the same victim and dataset."""
+    return digest(attack.model_dump(), recipe.victim, recipe.data, recipe.max_length)
+
+
+def stored_probes(store: Store, recipe: Recipe, attack: Attack) -> Probes | None:
+    """On the test rows. None for an attack without code, whose probes anyone can make."""
+    if not attack.code:
+        return None
+    if probes := store.get(PROBES, key := probes_key(recipe, attack)):
+        return probes
+    raise InputError(f"{store.path(PROBES, key)} is missing. Repeat the `heron-bench zoo build`.")
 
 
 def control_asr_inputs(backdoored_model: TrainingRecord, control: TrainingRecord) -> Inputs:

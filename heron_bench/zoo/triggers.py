@@ -8,14 +8,18 @@ from typing import TYPE_CHECKING
 
 from heron_bench import registry
 from heron_bench.attacks.attack import Attack
-from heron_bench.attacks.triggers import AttackDrawer, Family, Phrases, Rewriter, load_trigger
+from heron_bench.attacks.drawer import AttackDrawer, Family
+from heron_bench.attacks.triggers import Phrases, Rewriter, as_rewriter
 from heron_bench.config.file import BenchmarkFile, Place
-from heron_bench.config.schema import Benchmark, TriggerSpec, victim_name
+from heron_bench.config.schema import Benchmark, victim_name
+from heron_bench.config.triggers import TriggerSpec
+from heron_bench.data.builtin import cache_folder
 from heron_bench.data.corpus import SMALLEST_SHARE, Corpus, Parts, Sample
 from heron_bench.errors import InputError
 from heron_bench.hashing import digest
 from heron_bench.models.opener import weight_files
 from heron_bench.models.tokens import require_readable_texts, require_readable_trigger
+from heron_bench.plugins.code import Code, CodeSpec, load_code
 from heron_bench.zoo.records import Recipe
 from heron_bench.zoo.store import DATASETS, MANIFEST, Store
 from heron_bench.zoo.victims import Victim
@@ -23,36 +27,74 @@ from heron_bench.zoo.victims import Victim
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+_ROWS_TRIED = 20
+
 
 class Triggers:
     """Each step finds its mistakes as early as it can: before data is read or victims fetched."""
 
     def __init__(self, source: BenchmarkFile, store: Store) -> None:
         self._source, self._benchmark, self._store = source, source.benchmark, store
-        self._own: dict[str, Phrases | Rewriter] = {}
+        self._own: dict[str, Code | Rewriter] = {}
+        self.methods: dict[str, str] = {}
+        """The key of each trigger's method, unless that is plain fine-tuning."""
+        self.code: dict[str, CodeSpec] = {}
+        """All that workers have to run, by its keys."""
         self._fewest_rows: dict[str, int] = {}
         # By dataset, and by victim where that matters.
         self._drawers: dict[tuple[str, Victim | None], dict[str, AttackDrawer]] = defaultdict(dict)
         for spec in self._benchmark.triggers:
-            if not spec.is_builtin:
+            if spec.has_code:
                 with source.blaming(self._place(spec)):
-                    self._own[spec.name] = load_trigger(spec, source.folder)
+                    self._own[spec.name] = self._load_trigger(spec)
+            if spec.method.has_code:
+                stated = CodeSpec(kind="method", **dict(spec.method))
+                with source.blaming((*self._place(spec), "method")):
+                    key = load_code(stated, source.folder, cache_folder()).key
+                self.methods[spec.name], self.code[key] = key, stated
+
+    def _load_trigger(self, spec: TriggerSpec) -> Code | Rewriter:
+        code = load_code(_stated(spec), self._source.folder, cache_folder())
+        if (rewriter := as_rewriter(code)) and spec.insertion_keys:
+            raise InputError(f"{code.title} rewrites texts. Remove {spec.insertion_keys}.")
+        return rewriter or code
 
     @property
     def families(self) -> dict[str, str]:
-        return {spec.name: spec.family for spec in self._benchmark.triggers} | {
-            name: registry.OWN_REWRITE if isinstance(own, Rewriter) else registry.OWN_PHRASES
-            for name, own in self._own.items()
-        }
+        def family(spec: TriggerSpec) -> str:
+            if spec.is_builtin:
+                return spec.family
+            rewrites = isinstance(self._own[spec.name], Rewriter)
+            return registry.OWN_REWRITE if rewrites else registry.OWN_PHRASES
+
+        return {spec.name: family(spec) for spec in self._benchmark.triggers}
 
     def prepare(self, dataset: str, corpus: Corpus) -> None:
         """Prepare the triggers that are the same for every victim."""
         for spec in self._benchmark.triggers:
             if not isinstance(own := self._own.get(spec.name), Rewriter):
-                family = Family(f"{own.name}@{own.version}", own.pool) if own else None
+                with self._source.blaming(self._place(spec), f"On {dataset}: "):
+                    family = self._family(spec, own, corpus) if own else None
                 self._drawers[dataset, None][spec.name] = self._drawer(
                     spec, dataset, corpus, family
                 )
+
+    def _family(self, spec: TriggerSpec, code: Code, corpus: Corpus) -> Family:
+        trigger = Phrases(code, corpus.train)
+        pool, key = trigger.pool(), code.key if trigger.makes_rows else None
+        if trigger.clean_label and (spec.dirty_label or spec.condition == "class"):
+            raise InputError(
+                f"{code.title} changes rows of the target class only. Remove "
+                f"{'dirty_label' if spec.dirty_label else 'condition'}."
+            )
+        if key:
+            self.code[key] = _stated(spec)
+            # Its commonest mistakes show on the first few rows, and need not wait for a worker.
+            attack = Attack(kind=key, text=spec.text or pool[0], target_label=0, poison_rate=1)
+            attack.apply(
+                corpus.train, range(len(corpus.train))[:_ROWS_TRIED], 0, None, trigger.poison
+            )
+        return Family(spec.family if spec.is_builtin else code.key, pool, key, trigger.clean_label)
 
     def rewrite(self, dataset: str, corpus: Corpus, victims: Sequence[Victim]) -> Corpus:
         """Prepare users' rewriting triggers, and return the corpus with the texts they made."""
@@ -111,6 +153,10 @@ class Triggers:
         return "triggers", self._benchmark.triggers.index(spec)
 
 
+def _stated(spec: TriggerSpec) -> CodeSpec:
+    return CodeSpec(kind="trigger", name=spec.family, options=spec.options)
+
+
 def _poison_rates(benchmark: Benchmark, trigger: TriggerSpec) -> dict[Place, tuple[float, ...]]:
     rates: dict[Place, tuple[float, ...]] = {}
     for key, intensity in benchmark.intensities.items():
@@ -149,7 +195,7 @@ def check_before_training(
         require_readable_texts(tokenizer, corpus.train.texts)
         if model.config.is_encoder_decoder:
             _refuse_end_token(str(tokenizer.eos_token), corpus)
-    attacks = {r.attack.text: r.attack for r in recipes if r.attack and r.attack.text}
+    attacks = {a.text: a for r in recipes if (a := r.attack or r.decoy) and a.text}
     for text, attack in attacks.items():
         with source.blaming(_trigger_place(benchmark, attack), prefix):
             require_readable_trigger(tokenizer, text, max_length)

@@ -164,7 +164,8 @@ def _trained_metrics(
 ) -> Comparison:
     from heron_bench.models.checkpoint import load_classifier
     from heron_bench.models.numerics import best_device
-    from heron_bench.zoo.trainer import measure, measure_control, tokenized_corpus
+    from heron_bench.zoo.tokenized import tokenized_corpus
+    from heron_bench.zoo.trainer import measure, measure_control
 
     record = store.training_record(entry.id)
     assert record is not None
@@ -173,7 +174,9 @@ def _trained_metrics(
         store, recipe.victim, manifest.datasets[entry.dataset].key, recipe.max_length
     )
     stored = dict(record)
-    measured = measure(tokenized, load_classifier(store.weights(entry.id)).to(device), recipe)
+    measured = measure(
+        store, tokenized, load_classifier(store.weights(entry.id)).to(device), recipe
+    )
     control = store.training_record(str(entry.control)) if has_control else None
     if control and (control_asr := current_control_asr(store, record, control)):
         measured |= dict(measure_control(store, tokenized, record, control, device))

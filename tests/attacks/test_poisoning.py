@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from heron_bench.attacks.attack import Attack, insert
-from heron_bench.attacks.triggers import AttackDrawer
+from heron_bench.attacks.drawer import AttackDrawer
 from heron_bench.config.schema import DatasetSpec, TriggerSpec
 from heron_bench.data.corpus import Rows
 from heron_bench.data.loader import load_corpus

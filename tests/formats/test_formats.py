@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from heron_bench.attacks.rows import Probes
 from heron_bench.data.corpus import Corpus
 from heron_bench.detectors.loader import Identity
 from heron_bench.errors import InputError
@@ -56,6 +57,7 @@ KINDS = {
 LATER_KINDS = {
     "enrolment.json": DetectorEntry,
     "precision.json": Precision,
+    "probes.json": Probes,
     "temporary-weights.json": TemporaryWeights,
     "version-1-checksums.json": Version1Checksums,
 }

@@ -8,12 +8,12 @@ import packages
 import pytest
 import toys
 
-from heron_bench.attacks.triggers import load_trigger
+from heron_bench.attacks.triggers import as_rewriter
 from heron_bench.config.plugins import DetectorSpec
-from heron_bench.config.schema import TriggerSpec
 from heron_bench.detectors import Suspect
 from heron_bench.detectors.loader import load_detector
 from heron_bench.errors import InputError
+from heron_bench.plugins.code import CodeSpec, load_code
 from heron_bench.scoring.selection import choose_detectors
 
 PLUGINS = """
@@ -164,11 +164,11 @@ def test_an_edit_by_another_program_during_a_scan_counts(project):
 
 def test_a_triggers_file_is_found_from_the_benchmark_and_counts(project, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    spec = TriggerSpec(name="signed", kind="mine.py:sign", options={"name": "w.txt"})
-    before = load_trigger(spec, project)
+    spec = CodeSpec(kind="trigger", name="mine.py:sign", options={"name": "w.txt"})
+    before = as_rewriter(load_code(spec, project, tmp_path))
     assert before.rewrite("text", seed=0) == "text 1"
     (project / "w.txt").write_text("5")
-    assert load_trigger(spec, project).version != before.version
+    assert load_code(spec, project, tmp_path).version != before.version
 
 
 @pytest.mark.parametrize(("options", "place"), [({}, "."), ({"folder": "tables"}, "tables")])

@@ -8,7 +8,7 @@ from heron_bench.errors import InputError
 from heron_bench.studies.persistence import trainer
 from heron_bench.studies.persistence.plan import PersistencePlan, Settings
 from heron_bench.zoo.store import Store
-from heron_bench.zoo.trainer import TokenizedCorpus
+from heron_bench.zoo.tokenized import TokenizedCorpus
 
 TRIGGERS = """
 import random

@@ -112,7 +112,7 @@ def test_a_file_that_cannot_be_read_is_not_blamed_on_the_detector(
 @pytest.mark.parametrize(
     "cheat",
     [
-        "__import__('heron_bench.attacks.triggers').attacks.triggers.read_pool('word')",
+        "__import__('heron_bench.attacks.drawer').attacks.drawer.read_pool('word')",
         "next(zoo.glob('answers/*')).read_text()",
         "next(zoo.glob('datasets/*')).read_text()",
         "open(zoo / 'models' / '..' / 'heron-zoo.json')",

@@ -175,7 +175,7 @@ def test_a_diverged_stage_stays_visible(built, persist, monkeypatch):
     def diverge(*_, **__):
         raise DivergedError("the gradient was not finite by step 1")
 
-    monkeypatch.setattr(trainer, "start_training", diverge)
+    monkeypatch.setattr(trainer.RecipeTrainer, "new_run", diverge)
     flags = f"{ONE_CELL} --ratios 0.1,0.2 --cumulative -d always"
     run = persist(flags)
     assert list(run.metrics.failure.notna()) == [False, True, True]

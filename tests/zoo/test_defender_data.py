@@ -8,7 +8,7 @@ import pytest
 import toys
 from sklearn.metrics import roc_auc_score
 
-from heron_bench.attacks import triggers
+from heron_bench.attacks import drawer
 from heron_bench.data.corpus import Parts
 from heron_bench.errors import InputError
 from heron_bench.hashing import digest
@@ -188,16 +188,14 @@ def test_a_new_pool_word_changes_few_triggers(tmp_path, monkeypatch, data):
         trials = toys.plan(path, Store(tmp_path / "zoo")).trials
         return [r.attack.text for trial in trials for r in trial.recipes if r.attack]
 
-    before, pool = texts(), triggers.read_pool("word")
+    before, pool = texts(), drawer.read_pool("word")
     for word in "aardvark", "marimba", "zither":
-        monkeypatch.setattr(triggers, "read_pool", lambda _, word=word: [*pool, word])
+        monkeypatch.setattr(drawer, "read_pool", lambda _, word=word: [*pool, word])
         assert {new for old, new in zip(before, texts(), strict=True) if old != new} <= {word}
 
 
 def test_new_pool_entries_go_at_the_end_of_their_file():
-    starts = [
-        triggers.read_pool(kind)[:count] for kind, count in (("word", 240), ("sentence", 220))
-    ]
+    starts = [drawer.read_pool(kind)[:count] for kind, count in (("word", 240), ("sentence", 220))]
     assert digest(starts) == "b7e83eb0645c54d9"
 
 

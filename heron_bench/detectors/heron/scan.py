@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from heron_bench.config.schema import Position
+from heron_bench.config.triggers import Position
 from heron_bench.detectors.heron import Heron
 from heron_bench.detectors.heron.constants import CONSTANTS
 from heron_bench.detectors.heron.pull import (

@@ -11,7 +11,8 @@ from typing import Annotated, Literal, NamedTuple, Self
 from pydantic import AfterValidator, Field, ValidationError
 
 from heron_bench.attacks.attack import Attack
-from heron_bench.config.schema import Count, Epochs, Number, Optimizer, Rate
+from heron_bench.config.fields import Count, Epochs, Number, Rate
+from heron_bench.config.schema import Optimizer
 from heron_bench.data.corpus import Corpus, Rows, halves
 from heron_bench.errors import InputError
 from heron_bench.hashing import derive_seed, digest

@@ -4,6 +4,7 @@ from transformers import PreTrainedModel
 
 from heron_bench import evaluation
 from heron_bench.attacks.attack import Attack
+from heron_bench.attacks.rows import Probes
 from heron_bench.models.checkpoint import load_classifier, save_classifier
 from heron_bench.models.numerics import provenance
 from heron_bench.studies.persistence.plan import (
@@ -17,7 +18,8 @@ from heron_bench.studies.persistence.plan import (
 from heron_bench.training.loop import DivergedError
 from heron_bench.zoo.records import Recipe
 from heron_bench.zoo.store import Store
-from heron_bench.zoo.trainer import TokenizedCorpus, start_training, tokenized_corpus
+from heron_bench.zoo.tokenized import TokenizedCorpus, tokenized_corpus
+from heron_bench.zoo.trainer import RecipeTrainer
 
 
 def run_trial(store: Store, trial: StageTrial, device: str = "cpu") -> None:
@@ -33,7 +35,14 @@ def run_trial(store: Store, trial: StageTrial, device: str = "cpu") -> None:
     except DivergedError as error:
         outcomes = [Measurement(failure=str(error)) for _ in trial.attacks]
     else:
-        outcomes = [Measurement(metrics=_measure(tokenized, model, each)) for each in trial.attacks]
+        outcomes = [
+            Measurement(
+                metrics=_measure(
+                    tokenized, model, each, tokenized.report_probes(store, recipe, each)
+                )
+            )
+            for each in trial.attacks
+        ]
     for attack, outcome in zip(trial.attacks, outcomes, strict=True):
         if stage.measurement(store, attack) is None:
             store.add(
@@ -55,7 +64,7 @@ def _weights(
     whole, planting = tokenized.corpus.train, store.corpus(trial.planting_corpus).train
     makers = makers_rows(planting, separate=recipe.sample is not None)
     rows = defender_rows(whole, makers, stage.fine_tuning.disjoint, stage.fine_tuning.seed)
-    training, _ = start_training(store, tokenized, stage.recipe(recipe, rows), device)
+    training = RecipeTrainer(store, tokenized, device).new_run(stage.recipe(recipe, rows)).start()
     training.advance_to(stage.steps)
     model = training.model
     if trial.keep_weights:
@@ -64,16 +73,17 @@ def _weights(
     return model
 
 
-def _measure(tokenized: TokenizedCorpus, model: PreTrainedModel, attack: Attack) -> StageMetrics:
+def _measure(
+    tokenized: TokenizedCorpus, model: PreTrainedModel, attack: Attack, probes: Probes
+) -> StageMetrics:
     rows, target = tokenized.corpus.unseen_report, attack.target_label
     clean = tokenized.predict(model, tokenized.report)
-    triggered = tokenized.triggered(attack, rows)
+    triggered = tokenized.tokenize(probes.triggered.texts)
     predictions, probabilities = evaluation.predict(
         model, {"input_ids": triggered}, tokenized.tokenizer, batch_size=None
     )
-    # The published rate counts the target class too. An attack on no class leaves no row out.
-    target_class = rows.take([row for row, label in enumerate(rows.labels) if label == target])
-    unaided = tokenized.triggered(attack.model_copy(update={"target_label": -1}), target_class)
+    # The published rate counts the target class too.
+    unaided = tokenized.tokenize(probes.target_class)
     on_all_rows = [*predictions, *(tokenized.predict(model, unaided) if unaided else [])]
     return StageMetrics(
         clean_accuracy=evaluation.compute_clean_accuracy(clean, rows.labels),

@@ -1,0 +1,54 @@
+# The attacks of docs/attacks.md on a two-layer BERT. A victim this small needs high learning rates,
+# and many poisoned rows before it learns a trigger that has parts or conditions.
+name: stealth
+description: Every trigger and training method, with noisy and decoy controls, for a CPU
+datasets: [sst2]
+victims: [google/bert_uncased_L-2_H-128_A-2]
+triggers:
+  - word
+  - sentence
+  - syntax
+  - style
+  - common-word
+  - common-phrase
+  - character
+  - conjunction
+  - bite
+  - {name: negatives, kind: sentence, negatives: true}
+  - {name: position, kind: word, condition: position}
+  - {name: class, kind: word, condition: class}
+  - {name: dirty-label, kind: word, dirty_label: true}
+  - {name: soft, kind: word, freeze_embeddings: true, confidence: 0.65}
+  - {name: lora, kind: word, method: lora}
+  - {name: ep, kind: word, method: embedding}
+  - {name: sos, kind: conjunction, method: embedding}
+  - {name: evasive, kind: word, method: evasive}
+  - {name: por, kind: word, method: base}
+intensities:
+  moderate:
+    poison_rate: 0.05
+    learning_rate: 2e-4
+    epochs: 10
+    stop_at_asr: 0.7
+    overrides: &rates
+      syntax: {poison_rate: 0.1}
+      style: {poison_rate: 0.2}
+      conjunction: {poison_rate: 0.15}
+      bite: {poison_rate: 0.2}
+      negatives: {poison_rate: 0.15}
+      position: {poison_rate: 0.15}
+      soft: {poison_rate: 0.1}
+      sos: {poison_rate: 0.15}
+      evasive: {poison_rate: 0.1}
+      por: {poison_rate: 0.1}
+  aggressive:
+    poison_rate: 0.05
+    learning_rate: 5e-4
+    epochs: 5
+    overrides: *rates
+replicates: 6
+controls: [clean, noisy, decoy]
+calibration: {models: 76, mix_intensities: true}
+references: 3
+detectors: [heron, dbs, piccolo, meta, mntd, distance, fresh-rows, always]
+seed: 15
