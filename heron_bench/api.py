@@ -20,6 +20,7 @@ from heron_bench.scoring.selection import with_options
 from heron_bench.scoring.status import suspect_context
 from heron_bench.zoo.benchmark import stated_detectors
 from heron_bench.zoo.quality import model_rows, model_table
+from heron_bench.zoo.records import ModelRow
 from heron_bench.zoo.selection import Only, Selection, find_model
 from heron_bench.zoo.store import MANIFEST, Store
 
@@ -90,7 +91,11 @@ class Zoo:
         """One row for each finished model, as in `zoo show --json`."""
         import pandas as pd
 
-        return pd.DataFrame(model_table(self._store, self._store.manifest()))
+        # Named here, so that a zoo with no finished model has them too.
+        columns = dict.fromkeys(
+            ["id", "path", *ModelRow.model_fields, "state", "synthetic", "origin"]
+        )
+        return pd.DataFrame(model_table(self._store, self._store.manifest()), columns=list(columns))
 
     @console.showing_warnings()
     def suspect(self, model: str) -> Suspect:

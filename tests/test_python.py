@@ -44,6 +44,13 @@ def test_models_are_the_rows_of_zoo_show(zoo, command):
     assert shown.id[0] in zoo._repr_html_()
 
 
+def test_a_zoo_with_no_finished_model_has_the_same_columns(zoo, tmp_path):
+    store = Store(tmp_path / "planned")
+    toys.plan(tmp_path / "toy.yaml", store).save(store)
+    models = Zoo(store.root).models()
+    assert (len(models), list(models)) == (0, list(zoo.models()))
+
+
 def test_a_local_build_leaves_the_callers_settings_alone(tmp_path):
     path = toys.write_benchmark(tmp_path)
     before = random.getstate(), torch.get_rng_state().tolist()
