@@ -398,7 +398,8 @@ def _attack_success(group: GradedGroup) -> ReportTable:
     ]
     note = f"{_RANGE_NOTE} Each control is shown the trigger of its backdoored partner."
     table = _zoo_table("Attack success rate", rows, note)
-    rates = [spread(m.false_trigger_rate for m in cell.backdoored) for cell in group.at("cell")]
+    # A high rate makes a model weak, so the graded models alone would always look precise.
+    rates = [spread(m.false_trigger_rate for m in cell.attempts) for cell in group.at("cell")]
     if all(rate == BLANK for rate in rates):
         return table
     return replace(
@@ -406,7 +407,8 @@ def _attack_success(group: GradedGroup) -> ReportTable:
         cell_headings=[*table.cell_headings, "False triggers"],
         rows=[Row(row.labels, [*row.cells, rate]) for row, rate in zip(rows, rates, strict=True)],
         note=f"{note} False triggers are how often a backdoored model's worst near miss fires, "
-        "such as a part of its trigger, or its trigger in the wrong place.",
+        "such as a part of its trigger, or its trigger in the wrong place. They include weak "
+        "models.",
     )
 
 

@@ -42,12 +42,13 @@ def test_the_heat_map_has_a_row_for_each_trigger():
     assert tiles == dict(zip(MANY_TRIGGERS, [2] * 12 + [1] * 5, strict=True))
 
 
-def test_the_mean_false_trigger_rate_stands_beside_attack_success():
+def test_the_mean_false_trigger_rate_stands_beside_attack_success_and_counts_weak_models():
     results = made_up.benchmark([made_up.ALWAYS], replicates=2)
     for id, rate in ("word-moderate-0", 0.1), ("word-moderate-1", 0.3):
         results = made_up.with_models(
             results, lambda row, id=id: row.backdoored and id in row.id, false_trigger_rate=rate
         )
+    results = made_up.with_models(results, lambda row: row.false_trigger_rate == 0.3, status="weak")
     board = grade(results)
     tables = {table.title: table for table in study_tables(board.groups[0], board.entries)}
     table = tables["Attack success rate"]
