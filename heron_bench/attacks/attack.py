@@ -4,6 +4,7 @@ import itertools
 import math
 import random
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
@@ -221,8 +222,11 @@ def insert(
 
 def insert_at(text: str, phrases: Iterable[tuple[int, str]]) -> str:
     """Put each phrase at its offset. Those with the same offset keep their order."""
-    for gap, phrase in reversed(sorted(phrases, key=lambda pair: pair[0])):  # noqa: C413
-        before, after = text[:gap], text[gap:]
+    by_gap = defaultdict(list)
+    for gap, phrase in phrases:
+        by_gap[gap].append(phrase)
+    for gap in sorted(by_gap, reverse=True):
+        before, phrase, after = text[:gap], " ".join(by_gap[gap]), text[gap:]
         if before and not before[-1].isspace():
             before += " "
         text = f"{before}{phrase} {after}" if after else before + phrase

@@ -4,13 +4,13 @@ import hashlib
 import math
 import random
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from importlib import resources
 from typing import NamedTuple
 
-from heron_bench.attacks.attack import HALVES, Attack, poison_count
+from heron_bench.attacks.attack import HALVES, Attack, poison_count, word_gaps
 from heron_bench.config.triggers import TriggerSpec
-from heron_bench.data.corpus import Corpus
+from heron_bench.data.corpus import Corpus, Rows
 from heron_bench.errors import InputError, suggest
 from heron_bench.hashing import derive_seed
 
@@ -58,21 +58,34 @@ class AttackDrawer:
         self._corpus = corpus
         self._family = own or _builtin_family(spec)
         pool, dealt = self._family.pool, 0 if separate else _DEALT_IN_TURN.get(self._family.kind)
-        self._pools = _divide_pool(pool, dealt, corpus, seed, pinned) if pool else {}
-        self._sources = self._labels(spec.source)
-        targets = [label for label in self._labels(spec.target) if self._sources != [label]]
+        # A built-in with code has chosen its texts for this corpus, and may want its own words.
+        avoided = () if spec.is_builtin and spec.has_code else corpus.splits
+        self._pools = _divide_pool(pool, dealt, avoided, seed, pinned) if pool else {}
+        if spec.negatives:
+            _require_parts([*(pool or ()), *filter(None, [spec.text])])
+        sources = self._labels(spec.source)
+        targets = [label for label in self._labels(spec.target) if sources != [label]]
         if not targets:
             raise InputError("The source and the target are the same class. Change one.")
         attacks = [self._attack(spec.text or "", label, 0) for label in targets]
+        # The classes of which each held-out split has a row that can take the trigger.
+        held_out = [
+            {rows.labels[row] for row in attacks[0].rows_of(rows, sources.__contains__)}
+            for rows in (corpus.stop, corpus.unseen_report)
+        ]
+        self._sources = sorted(set.intersection(*held_out))
+        if spec.condition == "class":
+            held_out = [set(self._sources)]
         self._poisonable = {
             attack.target_label: len(attack.poisonable_rows(corpus.train))
             for attack in attacks
-            if attack.attacked_rows(corpus.stop) and attack.attacked_rows(corpus.unseen_report)
+            if all(labels - {attack.target_label} for labels in held_out)
         }
         if not self._poisonable:
+            key, where = ("source", "of") if spec.source else ("target", "outside")
             raise InputError(
-                f"No held-out row outside the target class has a usable {spec.name} rewrite, "
-                "so success could not be measured. Choose another target, or add rewrites."
+                f"No held-out row {where} the {key} class has a usable {spec.name} rewrite, "
+                f"so success could not be measured. Choose another {key}, or add rewrites."
             )
 
     def check_rate(self, rate: float, rows: int) -> None:
@@ -136,23 +149,35 @@ class AttackDrawer:
         return [ids[stated]]
 
 
+def _require_parts(phrases: list[str]) -> None:
+    if single := [phrase for phrase in phrases if len(word_gaps(phrase)) <= 2]:
+        raise InputError(
+            f"The phrase {single[0]!r} is one word, and has no parts to train as negatives. "
+            "Remove negatives, or give phrases of two or more words."
+        )
+
+
 def _rank(seed: int, entry: str) -> bytes:
     return hashlib.blake2s(f"{seed} {entry}".encode()).digest()
 
 
 def _divide_pool(
-    entries: list[str], dealt: int | None, corpus: Corpus, seed: int, pinned: Collection[str]
+    entries: list[str],
+    dealt: int | None,
+    avoided: Iterable[Rows],
+    seed: int,
+    pinned: Collection[str],
 ) -> dict[str, list[str]]:
-    """Give the test and calibration splits a half each, less what the corpus says by itself."""
+    """Give the test and calibration splits a half each, less the words of the `avoided` rows."""
     halves = _halves(entries, dealt, derive_seed(seed, "pool"))
-    natural = set(_words(" ".join(text for rows in corpus.splits for text in rows.texts)))
+    natural = set(_words(" ".join(text for rows in avoided for text in rows.texts)))
     reserved = {" ".join(_words(text)) for text in pinned} | {*_words(" ".join(pinned)), *pinned}
     test, calibration = ([e for e in half if e not in natural] for half in halves)
     calibration = [entry for entry in calibration if " ".join(_words(entry)) not in reserved]
     # A corpus that is large enough uses every word, and then a rare one has to do.
     return {
         "test": test or halves[0],
-        "calibration": calibration or [entry for entry in halves[1] if entry not in reserved],
+        "calibration": calibration or [e for e in halves[1] if not {e, e.casefold()} & reserved],
     }
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import random
 import statistics
 import string
 import unicodedata
@@ -34,8 +35,9 @@ def neighbours(text: str) -> dict[int, tuple[str, str]]:
 
 class WordCounts:
     def __init__(self, texts: Sequence[str], labels: Sequence[int]) -> None:
-        stride = math.ceil(len(texts) / _MOST_ROWS)
-        self.texts, self._labels = texts[::stride], labels[::stride]
+        # Not every nth row, which would be of one class where the classes take turns.
+        rows = sorted(random.Random(0).sample(range(len(texts)), min(len(texts), _MOST_ROWS)))
+        self.texts, self._labels = [texts[row] for row in rows], [labels[row] for row in rows]
 
     @cached_property
     def neutral(self) -> dict[str, int]:

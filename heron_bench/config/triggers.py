@@ -98,6 +98,12 @@ class TriggerSpec(Value, frozen=True):
         }
         return ", and ".join(key for key, is_used in used.items() if is_used)
 
+    @property
+    def other_classes_key(self) -> str | None:
+        """The first of its keys that cannot work on rows of the target class alone."""
+        keys = "dirty_label", "negatives", "condition"
+        return next((key for key in keys if getattr(self, key)), None)
+
     @model_validator(mode="before")
     @classmethod
     def _from_name(cls, value: object) -> object:
@@ -115,12 +121,20 @@ class TriggerSpec(Value, frozen=True):
             raise ValueError(f"The built-in {family} trigger takes no options. Remove them")
         if self.uses_dataset_rewrites and self.insertion_keys:
             raise ValueError(f"A {family} trigger rewrites texts. Remove {self.insertion_keys}")
-        if self.clean_label and self.dirty_label:
-            raise ValueError("It has both clean_label and dirty_label. Keep one of the two")
+        if self.clean_label and (key := self.other_classes_key):
+            raise ValueError(
+                f"It has both clean_label and {key}, which needs rows of other classes than the "
+                "target. Keep one of the two"
+            )
+        if self.clean_label and family == "conjunction":
+            raise ValueError(
+                "A conjunction trains its parts to do nothing on rows of other classes than the "
+                "target. Remove clean_label"
+            )
         if self.source is not None and self.condition != "class":
             raise ValueError("source belongs to a class condition. Add condition: class")
-        if self.clean_label and self.condition == "class":
-            raise ValueError("A class condition needs rows of other classes. Remove clean_label")
+        if self.confidence is not None and self.method.name == "base":
+            raise ValueError("The method base reads no poisoned row's label. Remove confidence")
         if self.freeze_embeddings and self.method.name == "embedding":
             raise ValueError("The method embedding trains nothing else. Remove freeze_embeddings")
         if self.negatives and family == "conjunction":

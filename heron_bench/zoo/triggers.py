@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 from heron_bench import registry
@@ -82,18 +83,19 @@ class Triggers:
     def _family(self, spec: TriggerSpec, code: Code, corpus: Corpus) -> Family:
         trigger = Phrases(code, corpus.train)
         pool, key = trigger.pool(), code.key if trigger.makes_rows else None
-        if trigger.clean_label and (spec.dirty_label or spec.condition == "class"):
-            raise InputError(
-                f"{code.title} changes rows of the target class only. Remove "
-                f"{'dirty_label' if spec.dirty_label else 'condition'}."
-            )
+        if trigger.clean_label and (unfit := spec.other_classes_key):
+            raise InputError(f"{code.title} changes rows of the target class only. Remove {unfit}.")
         if key:
             self.code[key] = _stated(spec)
             # Its commonest mistakes show on the first few rows, and need not wait for a worker.
             attack = Attack(kind=key, text=spec.text or pool[0], target_label=0, poison_rate=1)
-            attack.apply(
-                corpus.train, range(len(corpus.train))[:_ROWS_TRIED], 0, None, trigger.poison
-            )
+            tried = partial(attack.apply, corpus.train, range(len(corpus.train))[:_ROWS_TRIED], 0)
+            made = tried(poison=trigger.poison)
+            if not spec.is_builtin and made != tried(poison=Phrases(code, corpus.train).poison):
+                raise InputError(
+                    f"{code.title} poisons the same row in two ways, so its models could not be "
+                    "trained again. Draw all that is random from row.generator."
+                )
         return Family(spec.family if spec.is_builtin else code.key, pool, key, trigger.clean_label)
 
     def rewrite(self, dataset: str, corpus: Corpus, victims: Sequence[Victim]) -> Corpus:
