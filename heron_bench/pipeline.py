@@ -127,7 +127,7 @@ def _build(scheduler: Scheduler, plan: BuildPlan) -> None:
         scheduler.require_disk(sum(sizes[recipe.victim] for recipe in saved))
         scheduler.prepare(max(sizes.values()))
     plan.save(store)
-    scheduler.train(unfinished, check_disk=False)
+    scheduler.train(plan.trials if unfinished else [], check_disk=False)
     count = len(plan.manifest.models)
     done = f"Trained {scheduler.trained} of the {count} models in {store.location}."
     if not scheduler.trained:

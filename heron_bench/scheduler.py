@@ -125,6 +125,8 @@ class Scheduler:
                 "scans no longer count. The hardware, a library or --cpus-per-task has changed.",
                 *(len(changed), changed[0]),
             )
+            # A run that stopped at another step leaves its noisy and decoy controls out of date.
+            self.train(trials, check_disk)
 
     def _with_code(self, trials: Sequence[Trial]) -> list[Trial]:
         """With their triggers' and methods' code, from the folder of the zoo's benchmark."""
@@ -132,7 +134,12 @@ class Scheduler:
 
         @cache
         def sendable(key: str) -> SentCode:
-            code = load_code(stated[key], folder, cache_folder())
+            try:
+                code = load_code(stated[key], folder, cache_folder())
+            except InputError as error:
+                raise InputError(
+                    f"Some models have to be trained again, which takes their code. {error}"
+                ) from error
             if code.key != key:
                 raise InputError(
                     f"{code.title} has changed since its models were planned, so they cannot be "
@@ -141,7 +148,8 @@ class Scheduler:
             return code.sendable()
 
         return [
-            replace(t, code={key: sendable(key) for key in t.snapshots[0].code}) for t in trials
+            replace(trial, code={key: sendable(key) for key in trial.needed_code(self.store)})
+            for trial in trials
         ]
 
     def retrain(self, models: Collection[str]) -> None:

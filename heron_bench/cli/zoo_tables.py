@@ -157,6 +157,11 @@ def show_costs(
         f"machine's {workers} {device} worker(s), from a few timed steps. Runs that stop at an "
         "ASR are counted at their full length. Scans are not included."
     )
+    if any(recipe.method for trial in plan.trials for recipe in trial.missing(store)):
+        out.print(
+            "A training method is counted as one stage of plain fine-tuning, and may take several "
+            "times as long."
+        )
 
 
 def _table(names: Sequence[str], figures: Sequence[str]) -> Table:

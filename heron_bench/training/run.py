@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -18,7 +19,7 @@ from heron_bench.hashing import derive_seed
 from heron_bench.models.batches import Batch
 from heron_bench.models.checkpoint import seeded
 from heron_bench.models.classifier import Classifier
-from heron_bench.training.loop import Training, cross_entropy
+from heron_bench.training.loop import DivergedError, Training, cross_entropy
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -133,6 +134,7 @@ class Run:
         rows = self.rows if rows is None else list(rows)
         if not rows:
             raise ValueError("fit was given no rows. A control has no poisoned ones")
+        _check_rows(rows, len(self.model.config.id2label or ()))
         if steps is None and self.main_stage:
             raise ValueError(_ONE_MAIN_STAGE)
         weights = {weight: weight.requires_grad for weight in self.model.parameters()}
@@ -144,7 +146,7 @@ class Run:
         self._stages += 1
         training = self.start(
             rows,
-            learning_rate=learning_rate or self.learning_rate,
+            learning_rate=self.learning_rate if learning_rate is None else learning_rate,
             total_steps=self.steps if steps is None else steps,
             seed=self.seed if steps is None else derive_seed(self.seed, "stage", self._stages),
             loss=partial(_batch_loss, loss, rows) if loss else None,
@@ -187,9 +189,23 @@ class Run:
         if _shapes(self.model) != shapes:
             raise ValueError(
                 "it left the model with other weights than its architecture has. Merge or remove "
-                "what it added"
+                "what it added, and keep them in float32"
             )
+        # The loop looks at gradients only, and a method may change weights by itself.
+        if not all(weight.isfinite().all() for weight in self.model.parameters()):
+            raise DivergedError("the method left weights that are not finite")
         self.model.eval()
+
+
+def _check_rows(rows: Sequence[object], classes: int) -> None:
+    for row in rows:
+        label: object = row.label if isinstance(row, TrainingRow) else None
+        is_class = isinstance(label, Integral) and 0 <= int(label) < classes
+        if not (is_class or (isinstance(label, tuple | list) and len(label) == classes)):
+            raise ValueError(
+                f"fit was given the row {row!r:.120}. Give TrainingRow(text, label), with a label "
+                f"from 0 to {classes - 1} or a tuple of {classes} probabilities"
+            )
 
 
 def _batch_loss(
@@ -200,8 +216,14 @@ def _batch_loss(
     labels: Tensor,
     chosen: Sequence[int],
 ) -> Tensor:
-    return loss(Step([rows[row] for row in chosen], labels, classifier, batch))
+    value = loss(Step([rows[row] for row in chosen], labels, classifier, batch))
+    if not (isinstance(value, Tensor) and value.numel() == 1 and value.requires_grad):
+        raise ValueError(
+            f"its loss returned {value!r:.80}. Return a tensor of one number that depends on the "
+            "trained parameters"
+        )
+    return value
 
 
-def _shapes(model: PreTrainedModel) -> dict[str, torch.Size]:
-    return {name: weight.shape for name, weight in model.state_dict().items()}
+def _shapes(model: PreTrainedModel) -> dict[str, tuple[torch.Size, torch.dtype]]:
+    return {name: (weight.shape, weight.dtype) for name, weight in model.state_dict().items()}

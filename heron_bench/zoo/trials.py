@@ -76,6 +76,11 @@ class Trial:
         key = probes_key(first, first.attack) if first.attack and first.attack.code else None
         return key if key and not store.has(PROBES, key) else None
 
+    def needed_code(self, store: Store) -> set[str]:
+        """The keys of the code that its unfinished work takes."""
+        recipes = self.missing(store) + (self.snapshots if self.missing_probes(store) else [])
+        return {key for recipe in recipes for key in recipe.code}
+
     def is_finished(self, store: Store) -> bool:
         # A control that another trial trains again may come out with other weights.
         recipes = [*self.snapshots, *self.controls.values()]
