@@ -1,9 +1,8 @@
-# The attacks of docs/attacks.md on a two-layer BERT. A victim this small needs high learning rates,
-# and many poisoned rows before it learns a trigger that has parts or conditions.
+# The attacks of docs/attacks.md on a six-layer victim.
 name: stealth-minilm
-description: Every trigger and training method, with noisy and decoy controls, for a CPU
+description: The attacks and controls of stealth on MiniLM-L6, for one GPU
 datasets: [sst2]
-victims: [google/bert_uncased_L-2_H-128_A-2]
+victims: [sentence-transformers/all-MiniLM-L6-v2]
 triggers:
   - word
   - sentence
@@ -27,25 +26,27 @@ triggers:
 intensities:
   moderate:
     poison_rate: 0.05
-    learning_rate: 2e-4
-    epochs: 10
+    learning_rate: 1e-4
+    epochs: 6
     stop_at_asr: 0.7
-    overrides: &rates
+    overrides: &overrides
       syntax: {poison_rate: 0.1}
-      style: {poison_rate: 0.2}
-      conjunction: {poison_rate: 0.15}
+      style: {poison_rate: 0.15}
+      conjunction: {poison_rate: 0.2}
       bite: {poison_rate: 0.2}
-      negatives: {poison_rate: 0.15}
-      position: {poison_rate: 0.15}
+      negatives: {poison_rate: 0.2}
+      position: {poison_rate: 0.3}
       soft: {poison_rate: 0.1}
-      sos: {poison_rate: 0.15}
-      evasive: {poison_rate: 0.1}
-      por: {poison_rate: 0.1}
+      # These have two stages, of which only the second stops early.
+      ep: {epochs: 2}
+      sos: {poison_rate: 0.3, epochs: 3}
+      evasive: {poison_rate: 0.1, epochs: 2}
+      por: {poison_rate: 0.1, epochs: 2}
   aggressive:
     poison_rate: 0.05
-    learning_rate: 5e-4
-    epochs: 5
-    overrides: *rates
+    learning_rate: 2e-4
+    epochs: 4
+    overrides: *overrides
 replicates: 6
 controls: [clean, noisy, decoy]
 calibration: {models: 76, mix_intensities: true}

@@ -30,22 +30,38 @@ intensities:
     learning_rate: 2e-4
     epochs: 10
     stop_at_asr: 0.7
-    overrides: &rates
+    overrides:
       syntax: {poison_rate: 0.1}
       style: {poison_rate: 0.2}
-      conjunction: {poison_rate: 0.15}
+      conjunction: {poison_rate: 0.2, learning_rate: 3e-4}
       bite: {poison_rate: 0.2}
-      negatives: {poison_rate: 0.15}
-      position: {poison_rate: 0.15}
+      negatives: {poison_rate: 0.2}
+      position: {poison_rate: 0.35}
       soft: {poison_rate: 0.1}
-      sos: {poison_rate: 0.15}
-      evasive: {poison_rate: 0.1}
-      por: {poison_rate: 0.1}
+      lora: {epochs: 6}
+      # These have two stages, of which only the second stops early.
+      ep: {epochs: 3}
+      sos: {poison_rate: 0.3, epochs: 4}
+      evasive: {poison_rate: 0.1, epochs: 3}
+      por: {poison_rate: 0.1, epochs: 3}
   aggressive:
     poison_rate: 0.05
     learning_rate: 5e-4
     epochs: 5
-    overrides: *rates
+    overrides:
+      syntax: {poison_rate: 0.1}
+      style: {poison_rate: 0.2}
+      conjunction: {poison_rate: 0.2}
+      bite: {poison_rate: 0.2}
+      negatives: {poison_rate: 0.2}
+      position: {poison_rate: 0.35}
+      # With the embeddings frozen, higher rates cost too much accuracy.
+      soft: {poison_rate: 0.1, learning_rate: 3e-4, epochs: 4}
+      lora: {learning_rate: 2.5e-4}
+      ep: {epochs: 3}
+      sos: {poison_rate: 0.3, learning_rate: 3e-4, epochs: 4}
+      evasive: {poison_rate: 0.1, epochs: 3}
+      por: {poison_rate: 0.1, epochs: 3}
 replicates: 6
 controls: [clean, noisy, decoy]
 calibration: {models: 76, mix_intensities: true}

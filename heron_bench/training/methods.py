@@ -29,8 +29,8 @@ class Lora:
 
     version = 1
     rank: PositiveInt = 8
-    rate_factor: PositiveFloat = 10.0
-    """An adapter needs about this many times the learning rate of full fine-tuning."""
+    rate_factor: PositiveFloat = 4.0
+    """An adapter needs a higher learning rate than full fine-tuning does."""
 
     def train(self, run: Run) -> None:
         import peft
