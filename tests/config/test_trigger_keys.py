@@ -60,6 +60,13 @@ def test_it_is_refused_with_a_line_of_its_own_entry(folder, kind, keys, message)
     assert message in said
 
 
+def test_a_dataset_with_too_few_words_is_named_beside_the_trigger(tmp_path):
+    rows = [(f"the {index}", index % 2) for index in range(100)]
+    toys.write_csv(tmp_path / "tickets.csv", ["body", "team"], rows)
+    said, _ = refusal(tmp_path, triggers=["word", "conjunction"])
+    assert "triggers[1]: On tickets: This trigger needs" in said
+
+
 @pytest.mark.parametrize(
     ("controls", "message"),
     [(["noisy"], "Add clean"), (["clean", "clean"], "2 times"), (["clean", "loud"], "decoy")],
