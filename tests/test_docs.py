@@ -18,6 +18,7 @@ from heron_bench.zoo.store import Store
 
 ROOT = Path(__file__).parents[1]
 PLUGINS = ROOT / "docs" / "plugins.md"
+OWN_ATTACKS = ROOT / "docs" / "own-attacks.md"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -32,8 +33,9 @@ def assert_scores_every_model(results):
 
 @pytest.fixture
 def plugin_examples(tmp_path, monkeypatch):
-    """The page's files, each under the name in its first line, with its package installed."""
-    for name, content in re.findall(r"```\w+\n# (\S+)\n(.*?)```", PLUGINS.read_text(), re.DOTALL):
+    """The pages' files, each under the name in its first line, with its package installed."""
+    pages = PLUGINS.read_text() + OWN_ATTACKS.read_text()
+    for name, content in re.findall(r"```\w+\n# (\S+)\n(.*?)```", pages, re.DOTALL):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(content)
     project = tomllib.loads((tmp_path / "pyproject.toml").read_text())["project"]
@@ -101,7 +103,7 @@ def test_the_example_data_file_is_read(tmp_path, command):
 
 
 def test_the_example_triggers_plant_backdoors(plugin_examples, tmp_path):
-    (keys,) = map(yaml.safe_load, blocks(PLUGINS, "yaml"))
+    keys = yaml.safe_load(blocks(OWN_ATTACKS, "yaml")[1])
     hard = {"hard": {"poison_rate": 0.3, "learning_rate": 5e-3, "epochs": 8}}
     zoo = Store(tmp_path / "zoo")
     rows = toys.build(toys.write_benchmark(tmp_path, intensities=hard, **keys), zoo)
@@ -111,6 +113,16 @@ def test_the_example_triggers_plant_backdoors(plugin_examples, tmp_path):
     assert rewritten.status == inserted.status == "ok"
     notes = toys.score(zoo, "always")[0].study.triggers
     assert [note.rewrites for note in notes] == [True, False]
+
+
+def test_the_example_attack_runs_on_ray_from_the_users_folder(plugin_examples, tmp_path, heron):
+    assert len((tmp_path / "attack.py").read_text().splitlines()) < 30
+    triggers = yaml.safe_load((tmp_path / "pair.yaml").read_text())["triggers"]
+    hard = {"hard": {"poison_rate": 0.4, "learning_rate": 3e-3, "epochs": 40}}
+    heron("zoo", "build", toys.write_benchmark(tmp_path, triggers=triggers, intensities=hard))
+    (model,) = Zoo("zoo").models().query("backdoored").itertuples()
+    assert (model.trigger, model.status) == ("pair", "ok")
+    assert model.false_trigger_rate < 0.25 < 0.9 < model.attack_success_rate
 
 
 def test_the_example_benchmark_loads(tmp_path):
