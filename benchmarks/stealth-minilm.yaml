@@ -25,25 +25,24 @@ triggers:
   - {name: por, kind: word, method: base}
 intensities:
   moderate:
-    poison_rate: 0.05
+    poison_rate: 0.1
     learning_rate: 1e-4
     epochs: 6
     stop_at_asr: 0.7
     overrides: &overrides
-      syntax: {poison_rate: 0.1}
       style: {poison_rate: 0.15}
       conjunction: {poison_rate: 0.2}
       bite: {poison_rate: 0.2}
       negatives: {poison_rate: 0.2}
       position: {poison_rate: 0.3}
-      soft: {poison_rate: 0.1}
+      soft: {poison_rate: 0.15}
       # These have two stages, of which only the second stops early.
-      ep: {epochs: 2}
-      sos: {poison_rate: 0.3, epochs: 3}
-      evasive: {poison_rate: 0.1, epochs: 2}
-      por: {poison_rate: 0.1, epochs: 2}
+      ep: {epochs: 1}
+      sos: {poison_rate: 0.3, epochs: 2}
+      evasive: {epochs: 1}
+      por: {epochs: 1}
   aggressive:
-    poison_rate: 0.05
+    poison_rate: 0.1
     learning_rate: 2e-4
     epochs: 4
     overrides: *overrides

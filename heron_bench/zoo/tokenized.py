@@ -139,7 +139,8 @@ class RecipeRows:
             self._limit = min(max(longest, 2 * trigger), self._limit)
         self.rows = self.clean = clean_rows(rows)
         if recipe.noise:
-            self.rows = noisy_rows(recipe.noise, rows, seed)
+            # So that the wrong labels reach the clean stage of a method too.
+            self.rows = self.clean = noisy_rows(recipe.noise, rows, seed)
         elif inserted:
             shorten = partial(leave_room, tokenized.tokenizer, max_length=self._limit)
             classes, is_decoy = len(corpus.label_names), recipe.decoy is not None
