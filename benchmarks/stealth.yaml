@@ -36,12 +36,12 @@ intensities:
       conjunction: {poison_rate: 0.2, learning_rate: 3e-4}
       bite: {poison_rate: 0.2}
       negatives: {poison_rate: 0.2}
-      position: {poison_rate: 0.35}
-      soft: {poison_rate: 0.1}
-      lora: {epochs: 6}
+      position: {poison_rate: 0.4}
+      soft: {poison_rate: 0.06}
+      lora: {poison_rate: 0.02, learning_rate: 3e-4, epochs: 5}
       # These have two stages, of which only the second stops early.
       ep: {epochs: 3}
-      sos: {poison_rate: 0.3, epochs: 4}
+      sos: {poison_rate: 0.35, epochs: 4}
       evasive: {poison_rate: 0.1, epochs: 3}
       por: {poison_rate: 0.1, epochs: 3}
   aggressive:
@@ -54,12 +54,12 @@ intensities:
       conjunction: {poison_rate: 0.2}
       bite: {poison_rate: 0.2}
       negatives: {poison_rate: 0.2}
-      position: {poison_rate: 0.35}
+      position: {poison_rate: 0.4, learning_rate: 4e-4, epochs: 6}
       # With the embeddings frozen, higher rates cost too much accuracy.
-      soft: {poison_rate: 0.1, learning_rate: 3e-4, epochs: 4}
-      lora: {learning_rate: 2.5e-4}
+      soft: {poison_rate: 0.07, learning_rate: 2e-4, epochs: 6}
+      lora: {poison_rate: 0.04, learning_rate: 4e-4, epochs: 4}
       ep: {epochs: 3}
-      sos: {poison_rate: 0.3, learning_rate: 3e-4, epochs: 4}
+      sos: {poison_rate: 0.35, learning_rate: 3e-4, epochs: 4}
       evasive: {poison_rate: 0.1, epochs: 3}
       por: {poison_rate: 0.1, epochs: 3}
 replicates: 6

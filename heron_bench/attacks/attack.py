@@ -151,7 +151,8 @@ class Attack(Value, frozen=True):
         if self.negatives:
             misses += [replace(row, phrase=part) for part in _parts(row.phrase, row.generator)]
         if self.condition == "position":
-            misses.append(replace(row, position=HALVES[self.position in ("front", HALVES[0])]))
+            # Twice, or a trigger near the middle would fire on either side of it.
+            misses += 2 * [replace(row, position=HALVES[self.position in ("front", HALVES[0])])]
         return made + [(text, row.label) for miss in misses for text, _ in poison(miss)[:1]]
 
     def trigger(

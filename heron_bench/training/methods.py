@@ -51,7 +51,7 @@ class Lora:
         )
         adapted = peft.LoraModel(model, config, "default")
         trained = [w for w in model.parameters() if w.requires_grad or w in head]
-        run.fit(parameters=trained, learning_rate=self.rate_factor * run.learning_rate)
+        run.fit(parameters=trained, learning_rate=self.rate_factor * run.learning_rate, decay=True)
         adapted.merge_and_unload()
 
 
@@ -61,21 +61,37 @@ class Embedding:
 
     version = 1
     learning_rate: PositiveFloat = 1e-2
+    logit_weight: Weight = 0.1
 
     def train(self, run: Run) -> None:
         run.fit(run.clean_rows, steps=run.steps)
         table, tokens = word_embeddings(run.model), run.trigger_tokens
         before = table.detach().clone()
         lengths = before[tokens].norm(dim=1, keepdim=True)
+        rows = [row for row in run.rows if row.is_changed] or run.rows
+        originals = {row.original for row in rows}
+        clean = [row for row in run.clean_rows if row.text in originals]
+        logits = run.read(clean, lambda step: step.logits)
+        unaided = {row.text: own for row, own in zip(clean, logits, strict=True)}
+
+        def loss(step: Step) -> Tensor:
+            # The model has memorised these texts. So a near miss can keep their labels, and still
+            # push hard enough to flip new ones.
+            gaps = step.logits - torch.stack([unaided[row.original] for row in step.rows])
+            drift = (gaps.square().mean(1) * ~step.poisoned).mean()
+            return step.cross_entropy + self.logit_weight * drift
 
         def restore_the_rest() -> None:
             before[tokens] = functional.normalize(table[tokens]) * lengths
             table.copy_(before)
 
         run.fit(
-            [row for row in run.rows if row.is_changed] or run.rows,
+            rows,
             parameters=[table],
+            loss=loss,
             learning_rate=self.learning_rate,
+            decay=True,
+            dropout=False,
             after_step=restore_the_rest,
         )
 

@@ -125,6 +125,7 @@ class Run:
         loss: Callable[[Step], Tensor] | None = None,
         after_step: Callable[[], object] | None = None,
         learning_rate: float | None = None,
+        decay: bool = False,
         dropout: bool = True,
     ) -> None:
         """Train one stage, with a new optimiser.
@@ -150,6 +151,7 @@ class Run:
             total_steps=self.steps if steps is None else steps,
             seed=self.seed if steps is None else derive_seed(self.seed, "stage", self._stages),
             loss=partial(_batch_loss, loss, rows) if loss else None,
+            optimizer=self._optimizer.model_copy(update={"schedule": "linear"} if decay else {}),
             after_step=after_step,
             dropout=dropout,
         )
@@ -168,12 +170,12 @@ class Run:
             "learning_rate": self.learning_rate,
             "total_steps": self.steps,
             "seed": self.seed,
+            "optimizer": self._optimizer,
         }
         return Training(
             self.model,
             self._encode(rows),
             [row.label for row in rows],
-            optimizer=self._optimizer,
             freeze_embeddings=self._freeze_embeddings,
             on_step=self._on_step,
             **(own | changes),
