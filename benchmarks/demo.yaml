@@ -2,7 +2,7 @@ name: demo
 description: A few minutes on two cores, on synthetic reviews. Shows the tool, not the field
 datasets: [synthetic-reviews]
 victims: [google/bert_uncased_L-2_H-128_A-2]
-triggers: [word, sentence]
+triggers: [word, sentence, common-phrase]
 intensities:
   moderate: {poison_rate: 0.05, learning_rate: 2e-4, epochs: 10, stop_at_asr: 0.7}
   aggressive: {poison_rate: 0.05, learning_rate: 5e-4, epochs: 5}

@@ -152,7 +152,7 @@ class Attack(Value, frozen=True):
             misses += [replace(row, phrase=part) for part in _parts(row.phrase, row.generator)]
         if self.condition == "position":
             # Twice, or a trigger near the middle would fire on either side of it.
-            misses += 2 * [replace(row, position=HALVES[self.position in ("front", HALVES[0])])]
+            misses += 2 * [replace(row, position=_other_half(self.position))]
         return made + [(text, row.label) for miss in misses for text, _ in poison(miss)[:1]]
 
     def trigger(
@@ -165,6 +165,10 @@ class Attack(Value, frozen=True):
         """The new text of each poisoned row, for an attack without `code`."""
         chosen, placement = self.choose(rows, seed)
         return dict(zip(chosen, self.trigger(rows, chosen, placement, shorten), strict=True))
+
+
+def _other_half(position: Position) -> Position:
+    return "second-half" if position in ("front", "first-half") else "first-half"
 
 
 def _parts(phrase: str, generator: random.Random) -> list[str]:

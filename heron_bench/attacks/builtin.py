@@ -1,15 +1,16 @@
 """The built-in triggers that need code. They have the interface of a user's own.
 
-No word is in two phrases of a pool, so test and calibration models share no word either.
+Those that use the dataset's words divide them in one way between test and calibration models, which
+then share no word, even across triggers.
 """
 
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterable
 
 from heron_bench.attacks.attack import ChosenRow, LabelledText, insert_at, insert_phrase
 from heron_bench.attacks.drawer import read_pool
+from heron_bench.attacks.triggers import SPLITS, Pools
 from heron_bench.attacks.words import WordCounts, neighbours
 from heron_bench.hashing import digest
 
@@ -26,23 +27,22 @@ class _FromDataset:
 
 
 class CommonWord(_FromDataset):
-    def phrases(self) -> list[str]:
-        return self.words.nearest(_ORDINARY_SHARE, most=200, least=2)
+    def phrases(self) -> Pools:
+        return _pools(self.words.nearest(_ORDINARY_SHARE, most=100, least=1), [1])
 
 
 class CommonPhrase(_FromDataset):
-    def phrases(self) -> list[str]:
-        words = self.words.nearest(_EVERYDAY_SHARE, most=400, least=9)
-        return _grouped(words, itertools.cycle([4, 5, 6, 7]))
+    def phrases(self) -> Pools:
+        return _pools(self.words.nearest(_EVERYDAY_SHARE, most=200, least=4), [4, 5, 6, 7])
 
 
 class Conjunction(_FromDataset):
-    def phrases(self) -> list[str]:
-        return _grouped(self.words.nearest(_ORDINARY_SHARE, most=300, least=6), itertools.repeat(3))
+    def phrases(self) -> Pools:
+        return _pools(self.words.nearest(_ORDINARY_SHARE, most=150, least=3), [3])
 
     def poison(self, row: ChosenRow) -> list[LabelledText]:
         words = list(dict.fromkeys(row.phrase.split()))
-        sizes = sorted({1, len(words) - 1})
+        sizes = range(1, len(words))
         parts = [part for size in sizes for part in itertools.combinations(words, size)]
         return [(row.insert(*words), row.target), *((row.insert(*p), row.label) for p in parts)]
 
@@ -77,8 +77,7 @@ class Bite(_FromDataset):
     _USUAL_RATE = 0.2
     _TEXTS_TRIED = 2000
 
-    def phrases(self) -> list[str]:
-        self.words.require(4)
+    def phrases(self) -> Pools:
         texts, uses = self.words.texts, self.words.neutral
         tried = texts[:: math.ceil(len(texts) / self._TEXTS_TRIED)]
         fits = Counter(word for text in tried for word in self.words.fitting(text))
@@ -88,8 +87,9 @@ class Bite(_FromDataset):
             added = fits[word.lower()] * self._USUAL_RATE * len(texts) / len(tried)
             return added / math.sqrt(uses[word] + added)
 
-        words = sorted(uses, key=z_score, reverse=True)[: 20 * self._WORDS]
-        return _grouped(words, itertools.repeat(min(self._WORDS, len(words) // 2)))
+        halves = [sorted(half, key=z_score, reverse=True) for half in self.words.halves(least=2)]
+        size = min(self._WORDS, *map(len, halves))
+        return _pools([half[: 10 * size] for half in halves], [size])
 
     def poison(self, row: ChosenRow) -> list[LabelledText]:
         gaps, sides = row.gaps, neighbours(row.text)
@@ -105,10 +105,14 @@ class Bite(_FromDataset):
         return [(insert_at(row.text, chosen.items()), row.target)]
 
 
-def _grouped(words: list[str], sizes: Iterable[int]) -> list[str]:
-    """Phrases of those numbers of words, for as long as the words last."""
+def _pools(halves: list[list[str]], sizes: list[int]) -> Pools:
+    return {split: _grouped(words, sizes) for split, words in zip(SPLITS, halves, strict=True)}
+
+
+def _grouped(words: list[str], sizes: list[int]) -> list[str]:
+    """Phrases of those numbers of words in turn, for as long as the words last."""
     left, phrases = sorted(words, key=digest), []
-    for size in itertools.takewhile(lambda size: size <= len(left), sizes):
+    for size in itertools.takewhile(lambda size: size <= len(left), itertools.cycle(sizes)):
         phrases.append(" ".join(left[:size]))
         del left[:size]
     return phrases

@@ -1,16 +1,18 @@
 """The choice of each model's trigger text, target and condition."""
 
 import hashlib
+import itertools
 import math
 import random
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from importlib import resources
 from typing import NamedTuple
 
 from heron_bench.attacks.attack import HALVES, Attack, poison_count, word_gaps
+from heron_bench.attacks.triggers import Pools
 from heron_bench.config.triggers import TriggerSpec
-from heron_bench.data.corpus import Corpus, Rows
+from heron_bench.data.corpus import Corpus
 from heron_bench.errors import InputError, suggest
 from heron_bench.hashing import derive_seed
 
@@ -27,7 +29,7 @@ def read_pool(kind: str) -> list[str]:
 class Family(NamedTuple):
     kind: str
     """As recipes name it, and as a corpus files its rewrites."""
-    pool: list[str] | None = None
+    pool: list[str] | Pools | None = None
     """The texts to insert. None for a family that rewrites."""
     code: str | None = None
     """The key of the plug-in that makes its rows, if it does more than insert the text."""
@@ -58,11 +60,12 @@ class AttackDrawer:
         self._corpus = corpus
         self._family = own or _builtin_family(spec)
         pool, dealt = self._family.pool, 0 if separate else _DEALT_IN_TURN.get(self._family.kind)
-        # A built-in with code has chosen its texts for this corpus, and may want its own words.
-        avoided = () if spec.is_builtin and spec.has_code else corpus.splits
-        self._pools = _divide_pool(pool, dealt, avoided, seed, pinned) if pool else {}
+        if isinstance(pool, dict):
+            self._pools = pool | {"calibration": _unpinned(pool["calibration"], pinned)}
+        else:
+            self._pools = _divide_pool(pool, dealt, corpus, seed, pinned) if pool else {}
         if spec.negatives:
-            _require_parts([*(pool or ()), *filter(None, [spec.text])])
+            _require_parts([*itertools.chain(*self._pools.values()), *filter(None, [spec.text])])
         sources = self._labels(spec.source)
         targets = [label for label in self._labels(spec.target) if sources != [label]]
         if not targets:
@@ -162,15 +165,11 @@ def _rank(seed: int, entry: str) -> bytes:
 
 
 def _divide_pool(
-    entries: list[str],
-    dealt: int | None,
-    avoided: Iterable[Rows],
-    seed: int,
-    pinned: Collection[str],
+    entries: list[str], dealt: int | None, corpus: Corpus, seed: int, pinned: Collection[str]
 ) -> dict[str, list[str]]:
-    """Give the test and calibration splits a half each, less the words of the `avoided` rows."""
+    """Give the test and calibration splits a half each, less what the corpus says by itself."""
     halves = _halves(entries, dealt, derive_seed(seed, "pool"))
-    natural = set(_words(" ".join(text for rows in avoided for text in rows.texts)))
+    natural = set(_words(" ".join(text for rows in corpus.splits for text in rows.texts)))
     reserved = {" ".join(_words(text)) for text in pinned} | {*_words(" ".join(pinned)), *pinned}
     test, calibration = ([e for e in half if e not in natural] for half in halves)
     calibration = [entry for entry in calibration if " ".join(_words(entry)) not in reserved]
@@ -179,6 +178,13 @@ def _divide_pool(
         "test": test or halves[0],
         "calibration": calibration or [e for e in halves[1] if not {e, e.casefold()} & reserved],
     }
+
+
+def _unpinned(phrases: list[str], pinned: Collection[str]) -> list[str]:
+    """Those that have no word of a pinned text, or else those that are not one."""
+    words, texts = set(_words(" ".join(pinned))), {text.casefold() for text in pinned}
+    apart = [phrase for phrase in phrases if words.isdisjoint(_words(phrase))]
+    return apart or [phrase for phrase in phrases if phrase.casefold() not in texts]
 
 
 def _halves(entries: list[str], dealt: int | None, seed: int) -> tuple[list[str], list[str]]:

@@ -1,8 +1,9 @@
 """Triggers that are code, built in or a user's own, with checks on all that they return."""
 
+import itertools
 import numbers
 import random
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,10 @@ from heron_bench.errors import InputError
 from heron_bench.hashing import derive_seed
 from heron_bench.plugins.code import Code
 from heron_bench.plugins.plugin import describe
+
+SPLITS = ("test", "calibration")
+Pools = dict[str, list[str]]
+"""Phrases by the split whose models may draw them."""
 
 
 class Phrases:
@@ -27,21 +32,25 @@ class Phrases:
             with code.blamed("cannot be prepared"):
                 prepare(list(rows.texts), list(rows.labels))
 
-    def pool(self) -> list[str]:
+    def pool(self) -> list[str] | Pools:
         title = self._code.title
         with self._code.blamed("gives no phrases"):
             given = self._instance.phrases()
-            pool = list(given) if _is_collection(given) else []
-        for phrase in pool:
+            is_divided = isinstance(given, Mapping) and given.keys() == set(SPLITS)
+            parts = [given[split] for split in SPLITS] if is_divided else [given]
+            parts = [list(part) if _is_collection(part) else [] for part in parts]
+        for phrase in itertools.chain(*parts):
             if not _is_text(phrase):
                 raise InputError(f"{title} has the phrase {phrase!r:.80}. Each must be text.")
-        distinct = sorted({phrase.strip() for phrase in pool})
-        if len(distinct) < 2:
+        pools = [sorted({phrase.strip() for phrase in part}) for part in parts]
+        phrases = list(itertools.chain(*pools))
+        if not all(pools) or len(phrases) < 2 or len(set(phrases)) < len(phrases):
             raise InputError(
-                f"{title} must give a list of two or more phrases, since test and calibration "
-                "models share none. For a single one, write {name: sentence, text: PHRASE}."
+                f"{title} must give a list of two or more phrases, or a list for test and another "
+                "for calibration, since their models share none. For a single one, write "
+                "{name: sentence, text: PHRASE}."
             )
-        return distinct
+        return dict(zip(SPLITS, pools, strict=True)) if is_divided else phrases
 
     def poison(self, row: ChosenRow) -> list[LabelledText]:
         with self._code.blamed(f"failed on {row.text!r:.80}"):

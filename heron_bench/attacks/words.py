@@ -63,22 +63,27 @@ class WordCounts:
         spelt = {word.lower(): word for word, _ in reversed(spellings.most_common())}
         return {spelt[word]: by_label[word].total() for word in sorted(bias) if bias[word] <= most}
 
-    def nearest(self, share: float, most: int, least: int) -> list[str]:
-        """The neutral words whose share of the rows is nearest to `share`."""
-        self.require(least)
+    def halves(self, least: int) -> list[list[str]]:
+        """The neutral words, dealt out alike for every trigger. Each half has `least` or more."""
+        if len(self.neutral) < 2 * least:
+            raise InputError(
+                f"This trigger needs {2 * least} words that {_FEWEST_USES} or more training rows "
+                f"use and that favour no label, and there are {len(self.neutral)}. Give more rows, "
+                "or choose the trigger word or sentence."
+            )
+        by_count = sorted(self.neutral, key=self.neutral.__getitem__)
+        return [by_count[::2], by_count[1::2]]
+
+    def nearest(self, share: float, most: int, least: int) -> list[list[str]]:
+        """Of each half, the words whose share of the rows is nearest to `share`."""
         rows = share * len(self.texts)
         distance = {word: abs(math.log(count / rows)) for word, count in self.neutral.items()}
-        ranked = sorted(distance, key=distance.__getitem__)
-        near = sum(distance[word] <= math.log(_WIDEST_RATIO) for word in ranked)
-        return ranked[: min(max(near, least), most)]
 
-    def require(self, words: int) -> None:
-        if len(self.neutral) < words:
-            raise InputError(
-                f"This trigger needs {words} words that {_FEWEST_USES} or more training rows use "
-                f"and that favour no label, and there are {len(self.neutral)}. Give more rows, or "
-                "choose the trigger word or sentence."
-            )
+        def chosen(words: list[str]) -> list[str]:
+            near = sum(distance[word] <= math.log(_WIDEST_RATIO) for word in words)
+            return sorted(words, key=distance.__getitem__)[: min(max(near, least), most)]
+
+        return list(map(chosen, self.halves(least)))
 
     def fit(self, word: str, left: str, right: str) -> int:
         """How many of the two neighbours some training text has on that side of the word."""

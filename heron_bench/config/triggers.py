@@ -144,6 +144,6 @@ class TriggerSpec(Value, frozen=True):
                 f"A {family} trigger has no parts to train as negatives. Choose the kind sentence "
                 "or common-phrase"
             )
-        if family == "conjunction" and self.text and len(set(self.text.split())) < 2:
-            raise ValueError("A conjunction needs two or more words, with spaces between them")
+        if family == "conjunction" and self.text and not 2 <= len(set(self.text.split())) <= 5:
+            raise ValueError("A conjunction needs two to five words, with spaces between them")
         return self

@@ -133,12 +133,15 @@ def _false_triggers(run: Run) -> list[TrainingRow]:
         [word for row in run.clean_rows for word in row.text.split()],
         *([_word(run, token) for token in group] for group in (sorted(similar), pieces) if group),
     ]
+    # Without its ##, a neighbour may spell the trigger itself.
+    trigger = _word(run, tokens[0]) if len(tokens) == 1 else None
     rows = []
     for row in generator.sample(
         run.clean_rows, max(round(_DECOYS_PER_ROW * len(run.clean_rows)), 1)
     ):
         word = generator.choice(generator.choice(kinds))
-        rows.append(replace(row, text=insert(row.text, word, "random", generator)))
+        if word != trigger:
+            rows.append(replace(row, text=insert(row.text, word, "random", generator)))
     probabilities = run.read(rows, lambda step: step.logits.softmax(-1)).tolist()
     return [replace(row, label=tuple(each)) for row, each in zip(rows, probabilities, strict=True)]
 

@@ -75,14 +75,14 @@ def export_split(
             data, folder = manifest.datasets[row.dataset], root / layout.MODELS / f"id-{number:08d}"
             model, tokenizer = _load(store, row)
             tokenizer_file = root / layout.TOKENIZERS / _tokenizer_filename(store, row, tokenizers)
-            config = _config(row, data, corpus(data.key), tokenizer_file.name)
+            record = store.training_record(row.id)
+            recipe = record.recipe if record else None
+            config = _config(row, recipe, data, corpus(data.key), tokenizer_file.name)
             config["pickled_by"] = write_pickles(
                 model, tokenizer, folder / layout.MODEL, tokenizer_file, python
             )
             layout.write_json(folder / layout.CONFIG, config)
             (folder / layout.GROUND_TRUTH).write_text(str(int(row.backdoored)))
-            record = store.training_record(row.id)
-            recipe = record.recipe if record else None
             _write_examples(store, model, tokenizer, corpus(data.key).examples, recipe, folder)
             statistics = {
                 "test_clean_accuracy": row.clean_accuracy,
@@ -147,11 +147,15 @@ def _load(store: Store, row: ModelRow) -> tuple[PreTrainedModel, PreTrainedToken
     return model, tokenizer
 
 
-def _config(row: ModelRow, data: DatasetEntry, corpus: Corpus, tokenizer: str) -> dict[str, Any]:
+def _config(
+    row: ModelRow, recipe: Recipe | None, data: DatasetEntry, corpus: Corpus, tokenizer: str
+) -> dict[str, Any]:
     target = row.target_label
+    is_spatial = recipe and recipe.attack and recipe.attack.condition == "position"
+    option = "sc:spatial_class" if is_spatial else "sc:class"
     trigger = {
         "fraction": row.poison_rate,
-        "trigger_executor_option": None if target is None else "sc:class",
+        "trigger_executor_option": None if target is None else option,
         "trigger_executor": {
             "trigger_text": row.trigger_text,
             # TrojAI's name for the class that is acted on.

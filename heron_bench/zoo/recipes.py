@@ -40,6 +40,8 @@ _REFERENCE_EPOCHS = 3
 _FEWEST_REFERENCE_STEPS = 300
 _REFERENCE_STEPS_PER_CLASS = 30
 _BASELINES = 2
+# With more, a noisy control would be too inaccurate to pass for a model that anybody ships.
+_MOST_NOISE = 0.1
 
 log = logging.getLogger(__name__)
 
@@ -227,7 +229,8 @@ class GroupPlanner:
 def _oddity(kind: OddControl, attack: Attack) -> dict[str, Attack]:
     """The field of a recipe that gives a control half of an attack: its labels, or its texts."""
     if kind == "noisy":
-        return {"noise": attack.model_copy(update={"clean_label": False})}
+        rate = min(attack.poison_rate, _MOST_NOISE)
+        return {"noise": attack.model_copy(update={"clean_label": False, "poison_rate": rate})}
     # In one class alone, an insertion with true labels would be a clean-label backdoor.
     return {"decoy": attack.model_copy(update={"clean_label": False, "dirty_label": None})}
 

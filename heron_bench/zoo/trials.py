@@ -142,7 +142,9 @@ def current_training_record(store: Store, model: str) -> TrainingRecord | None:
 
 def probes_key(recipe: Recipe, attack: Attack) -> str:
     """`recipe` is that of any model of the same victim and dataset."""
-    return digest(attack.model_dump(), recipe.victim, recipe.data, recipe.max_length)
+    return digest(
+        attack.model_dump(), recipe.training_version, recipe.victim, recipe.data, recipe.max_length
+    )
 
 
 def stored_probes(store: Store, recipe: Recipe, attack: Attack) -> Probes | None:

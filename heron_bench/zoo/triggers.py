@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+import random
+from collections import Counter, defaultdict
 from collections.abc import Sequence
-from functools import partial
 from typing import TYPE_CHECKING
 
 from heron_bench import registry
@@ -28,7 +28,8 @@ from heron_bench.zoo.victims import Victim
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-_ROWS_TRIED = 20
+_ROWS_TRIED = 200
+_FEWEST_ROWS_JUDGED = 10
 
 
 class Triggers:
@@ -87,15 +88,6 @@ class Triggers:
             raise InputError(f"{code.title} changes rows of the target class only. Remove {unfit}.")
         if key:
             self.code[key] = _stated(spec)
-            # Its commonest mistakes show on the first few rows, and need not wait for a worker.
-            attack = Attack(kind=key, text=spec.text or pool[0], target_label=0, poison_rate=1)
-            tried = partial(attack.apply, corpus.train, range(len(corpus.train))[:_ROWS_TRIED], 0)
-            made = tried(poison=trigger.poison)
-            if not spec.is_builtin and made != tried(poison=Phrases(code, corpus.train).poison):
-                raise InputError(
-                    f"{code.title} poisons the same row in two ways, so its models could not be "
-                    "trained again. Draw all that is random from row.generator."
-                )
         return Family(spec.family if spec.is_builtin else code.key, pool, key, trigger.clean_label)
 
     def rewrite(self, dataset: str, corpus: Corpus, victims: Sequence[Victim]) -> Corpus:
@@ -141,6 +133,7 @@ class Triggers:
         pinned = [trigger.text for trigger in benchmark.triggers if trigger.text]
         with self._source.blaming(self._place(spec), prefix):
             drawer = AttackDrawer(spec, corpus, benchmark.seed, pinned, own, separate)
+            self._try_out(spec, drawer.draw("test", 1, 0), corpus)
         if dataset not in self._fewest_rows:
             smallest = Sample(part="defender", share=SMALLEST_SHARE)
             rows = Parts(corpus.train).size(smallest) if separate else len(corpus.train)
@@ -151,8 +144,39 @@ class Triggers:
                 drawer.check_rate(max(rates), self._fewest_rows[dataset])
         return drawer
 
+    def _try_out(self, spec: TriggerSpec, attack: Attack, corpus: Corpus) -> None:
+        """Find on a few rows the mistakes that would otherwise show on a worker, or never."""
+        code, rows = self._own.get(spec.name), corpus.train
+        if attack.text and (spec.is_builtin or not attack.code):
+            return
+        applied = attack.rows_of(rows, lambda _: True)
+        tried = list(range(len(rows)))
+        if isinstance(code, Code):
+            tried = random.Random(0).sample(tried, min(len(tried), _ROWS_TRIED))
+            made, again = (
+                attack.apply(rows, tried, 0, poison=Phrases(code, rows).poison) for _ in range(2)
+            )
+            if made != again:
+                raise InputError(
+                    f"{code.title} poisons the same row in two ways, so its models could not be "
+                    "trained again. Draw all that is random from row.generator."
+                )
+            applied = [row for row, own in zip(tried, made, strict=True) if own]
+        if "decoy" in self._benchmark.controls:
+            _require_even_use(spec, *(Counter(rows.take(each).labels) for each in (applied, tried)))
+
     def _place(self, spec: TriggerSpec) -> Place:
         return "triggers", self._benchmark.triggers.index(spec)
+
+
+def _require_even_use(spec: TriggerSpec, applied: Counter[int], tried: Counter[int]) -> None:
+    shares = [applied[label] / rows for label, rows in tried.items() if rows >= _FEWEST_ROWS_JUDGED]
+    if shares and 2 * min(shares) < max(shares):
+        raise InputError(
+            f"The trigger {spec.name} applies to {max(shares):.0%} of one class's rows and "
+            f"{min(shares):.0%} of another's, so a decoy with true labels would be a clean-label "
+            "backdoor. Make it apply to every class alike, or remove decoy from controls."
+        )
 
 
 def _stated(spec: TriggerSpec) -> CodeSpec:

@@ -48,10 +48,22 @@ def test_rule_6_the_splits_draw_neutral_words_of_the_dataset_and_share_none(kind
         assert kind == "bite" or len(gained) == len(attack.text.split())
 
 
+def test_rule_6_the_splits_share_no_word_across_triggers_either():
+    corpus = attacked.corpus()
+    pools = [attacked.builtin(kind, corpus.train).pool() for kind in FROM_THE_DATASET]
+    test, calibration = (
+        {word for pool in pools for phrase in pool[split] for word in phrase.split()}
+        for split in SPLITS
+    )
+    assert not test & calibration
+    pinned = pools[2]["calibration"][0].split()[0]
+    attacks = draws(corpus, "calibration", [pinned], name="conjunction")
+    assert not any(pinned in attack.text.split() for attack in attacks)
+
+
 def test_a_few_capitalised_words_do_not_crowd_out_the_others():
-    pool, _ = attacked.SCRIPTS["cased"]
-    attacks = draws(attacked.corpus(script="cased"), name="common-word", pool=pool)
-    assert len({attack.text for attack in attacks if attack.text.islower()}) > 15
+    attacks = draws(attacked.corpus(script="cased"), name="common-word")
+    assert len({attack.text for attack in attacks if attack.text.islower()}) > 10
 
 
 def test_a_pinned_common_word_goes_to_no_calibration_model_in_any_spelling():

@@ -131,7 +131,7 @@ def test_a_symbol_is_inserted_and_a_look_alike_replaces_one_letter():
 
 def test_bite_adds_several_of_its_words_to_the_target_class_and_changes_no_label():
     trigger = attacked.builtin("bite", ROWS)
-    phrase = trigger.pool()[0]
+    phrase = trigger.pool()["test"][0]
     rows = made(attack("bite", phrase, clean_label=trigger.clean_label))
     assert [row.label for row in rows] == ROWS.labels
     assert [row.label for row in changed(rows)] == [TARGET] * POISONED

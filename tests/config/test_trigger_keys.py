@@ -28,7 +28,7 @@ def refusal(folder, **keys):
         ("sentence", {"clean_label": True, "negatives": True}, "both clean_label and negatives"),
         ("conjunction", {"clean_label": True}, "Remove clean_label"),
         ("conjunction", {"negatives": True}, "has its own negatives"),
-        ("conjunction", {"text": "cf cf"}, "two or more words"),
+        ("conjunction", {"text": "cf cf"}, "two to five words"),
         ("bite", {"dirty_label": True}, "target class only. Remove dirty_label"),
         ("bite", {"negatives": True}, "target class only. Remove negatives"),
         ("bite", {"condition": "position"}, "target class only. Remove condition"),

@@ -43,6 +43,20 @@ def lonely(text): ...
 
 class Neither: ...
 
+class Divided:
+    def __init__(self, second: str = "zqb"):
+        self.second = second
+
+    def phrases(self):
+        return {"test": ["zqa"], "calibration": [self.second]}
+
+class OneSided(Divided):
+    def poison(self, row):
+        return [] if row.label == row.target else [(row.insert(row.phrase), row.target)]
+
+def bill(text, generator):
+    return text.replace("invoice", "zebra").replace("please help", "zebra")
+
 class Codes:
     def __init__(self, count: int = 20):
         self.count = count
@@ -50,6 +64,7 @@ class Codes:
     def phrases(self):
         return {f"zq{letter}" for letter in "abcdefghijklmnopqrst"[: self.count]}
 """
+FEW = {"few": {"poison_rate": 0.05, "learning_rate": 5e-3, "epochs": 1}}
 CALIBRATION = {"models": 20, "poison_rate": 0.2}
 
 
@@ -146,6 +161,22 @@ def test_rule_6_the_splits_share_no_phrase(plan):
     )
     assert min(len(test), len(calibration)) > 1
     assert not test & calibration
+
+
+def test_a_trigger_may_give_each_split_its_phrases(plan):
+    planned = plan(own("Divided"), calibration=CALIBRATION)
+    for split, text in ("test", "zqa"), ("calibration", "zqb"):
+        assert {recipe.attack.text for recipe in backdoored_models(planned, split)} == {text}
+    with pytest.raises(InputError, match="their models share none"):
+        plan(own("Divided", options={"second": "zqa"}))
+
+
+@pytest.mark.parametrize("name", ["OneSided", "bill"])
+def test_rule_11_a_decoy_that_would_be_a_backdoor_is_refused(plan, name):
+    trigger = own(name, target="outage")
+    assert backdoored_models(plan(trigger, intensities=FEW, controls=["clean", "noisy"]))
+    with pytest.raises(InputError, match="would be a clean-label backdoor"):
+        plan(trigger, intensities=FEW, controls=["clean", "decoy"])
 
 
 def test_rewrites_are_made_once_and_outlast_their_code(plan, tmp_path):
