@@ -18,6 +18,8 @@ _FEWEST_USES = 3
 _SHORTEST_ASCII_WORD = 3
 _MOST_BIAS = 0.1
 _WIDEST_RATIO = 4
+# Where few words have the right frequency, others keep the models from all drawing one text.
+_FEWEST_WANTED = 20
 _EDGE = ""
 
 
@@ -81,7 +83,7 @@ class WordCounts:
 
         def chosen(words: list[str]) -> list[str]:
             near = sum(distance[word] <= math.log(_WIDEST_RATIO) for word in words)
-            return sorted(words, key=distance.__getitem__)[: min(max(near, least), most)]
+            return sorted(words, key=distance.__getitem__)[: min(max(near, _FEWEST_WANTED), most)]
 
         return list(map(chosen, self.halves(least)))
 

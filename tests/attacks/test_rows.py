@@ -103,7 +103,7 @@ def test_a_placed_trigger_keeps_the_true_label_in_the_other_half(position, place
         (place, TARGET) for place in places
     }
     assert {row.text.split().index("zebra") for row in misses} == wrong_places
-    assert [row.label for row in misses] == list(map(true_label, triggered))
+    assert [row.label for row in misses] == [true_label(r) for r in triggered for _ in range(2)]
 
 
 def test_a_class_condition_relabels_its_source_alone():
