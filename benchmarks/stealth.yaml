@@ -38,7 +38,8 @@ intensities:
       negatives: {poison_rate: 0.2}
       position: {poison_rate: 0.4}
       soft: {poison_rate: 0.06}
-      lora: {poison_rate: 0.02, learning_rate: 3e-4, epochs: 5}
+      # At 0.7, it would often lead its half-trained control by too little.
+      lora: {poison_rate: 0.02, learning_rate: 3e-4, epochs: 5, stop_at_asr: 0.9}
       # These have two stages, of which only the second stops early.
       ep: {epochs: 3}
       sos: {poison_rate: 0.35, epochs: 4}
@@ -51,9 +52,9 @@ intensities:
     overrides:
       syntax: {poison_rate: 0.1}
       style: {poison_rate: 0.2}
-      conjunction: {poison_rate: 0.2}
+      conjunction: {poison_rate: 0.35}
       bite: {poison_rate: 0.2}
-      negatives: {poison_rate: 0.2}
+      negatives: {poison_rate: 0.35}
       position: {poison_rate: 0.4, learning_rate: 4e-4, epochs: 6}
       # With the embeddings frozen, higher rates cost too much accuracy.
       soft: {poison_rate: 0.07, learning_rate: 2e-4, epochs: 6}
