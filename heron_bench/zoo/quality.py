@@ -89,7 +89,8 @@ def weakness(
 def _inaccuracy(accuracy: float | None, floor: float) -> str | None:
     if accuracy is None or accuracy >= floor - _ROUNDING:
         return None
-    return f"balanced accuracy {accuracy:.1%} is under {floor:.1%}"
+    digits = 1 if f"{accuracy:.1%}" != f"{floor:.1%}" else 3
+    return f"balanced accuracy {accuracy:.{digits}%} is under {floor:.{digits}%}"
 
 
 def _imprecision(false_trigger_rate: float | None) -> str | None:
