@@ -85,7 +85,8 @@ def test_rule_11_noisy_has_wrong_labels_and_a_decoy_insertions_in_every_class(
     poisoned = sum(row.is_poisoned for row in own)
     assert not any(row.is_poisoned for row in noisy + decoy)
     assert not any(row.is_changed for row in noisy)
-    assert poisoned / 3 < sum(row.label != truth[row.text] for row in noisy) <= poisoned
+    chosen = min(poisoned, len(noisy) // 10)
+    assert chosen / 3 < sum(row.label != truth[row.text] for row in noisy) <= chosen
     assert all(row.label == truth[row.original] for row in decoy)
     inserted = [row.label for row in decoy if row.is_changed]
     assert (len(inserted), set(inserted)) == (poisoned, {0, 1, 2})
